@@ -1,0 +1,32 @@
+"""Every workload, by name. To add one, write a module with a `WORKLOADS` list and name it here."""
+
+from workloads import (
+    coordinated_reads,
+    corrupt_jpeg,
+    jpeg,
+    large_batches,
+    next_epoch,
+    ops,
+    resume,
+    scaling,
+    shared_job,
+    slow_worker,
+    small_elements,
+    worker_start,
+)
+
+_MODULES = [
+    large_batches,
+    small_elements,
+    jpeg,
+    next_epoch,
+    worker_start,
+    ops,
+    scaling,
+    corrupt_jpeg,
+    shared_job,
+    coordinated_reads,
+    resume,
+    slow_worker,
+]
+WORKLOADS = {workload.name: workload for module in _MODULES for workload in module.WORKLOADS}

@@ -1,0 +1,80 @@
+"""Batches that cost little to make, so that moving them to the trainer is the work."""
+
+import math
+import mmap
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from measure import Meter
+from systems import ENDLESS, dataloader, feedline, grain, ray, tf_data
+from workload import Figures, Row, Workload, beats_best_peer
+
+SHAPE = (64, 224, 224, 3)
+
+
+def make_batch(index: int) -> np.ndarray:
+    return np.full(SHAPE, index % 256, np.uint8)
+
+
+def touch_pages(batches: Iterable[Any]) -> Iterator[int]:
+    """Shared memory that is mapped but never read would otherwise count as delivered."""
+    for batch in batches:
+        yield np.asarray(batch).reshape(-1)[:: mmap.PAGESIZE].sum()
+
+
+meter = Meter("GB/s", per_element=math.prod(SHAPE) / 1e9, trainer=touch_pages)
+
+
+def with_feedline(**options: Any) -> Figures:
+    return meter(feedline.loader(feedline.pipeline(make_batch), **options))
+
+
+def in_process() -> Figures:
+    return meter(nullcontext(feedline.pipeline(make_batch)))
+
+
+def with_dataloader() -> Figures:
+    return meter(dataloader.loader(make_batch))  # Deeper prefetching gains nothing.
+
+
+def with_grain() -> Figures:
+    return meter(grain.loader(make_batch))
+
+
+def with_ray() -> Figures:
+    def make_columns(indices: list[int]) -> dict[str, np.ndarray]:
+        return {"image": np.concatenate([make_batch(index) for index in indices])}
+
+    # Each block costs a task, so a block is as many batches as fit before Ray would split it.
+    batches = ray.pipeline(make_columns, block_size=12).iter_batches(batch_size=SHAPE[0])
+    return ray.measure(meter, (batch["image"] for batch in batches))
+
+
+def with_tf_data() -> Figures:
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.range(ENDLESS).map(lambda i: tf.fill(SHAPE, tf.cast(i, tf.uint8)))
+    return meter(tf_data.loader(dataset))
+
+
+WORKLOADS = [
+    Workload(
+        "large-batches",
+        "9.6 MB uint8 batches; the trainer touches every page",
+        rows=[
+            Row("feedline", with_feedline),
+            Row("dataloader", with_dataloader),
+            Row("grain", with_grain),
+            Row("ray", with_ray),
+            Row("tf.data", with_tf_data),
+            Row("feedline", partial(with_feedline, data_transfer_protocol="tcp"), "tcp"),
+            Row("feedline", partial(with_feedline, data_transfer_protocol="grpc"), "grpc"),
+            Row("feedline", in_process, "in-process"),
+        ],
+        targets=[beats_best_peer(meter.unit, 3)],
+    )
+]
