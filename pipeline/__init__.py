@@ -1,0 +1,1 @@
+"""Datasets, their ops and the plan that cuts them into lanes. Nothing here uses a network."""

@@ -1,0 +1,132 @@
+"""What moves between nodes: positions go up, and chunks of elements come down."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.pipeline import keys
+from feedline.pipeline.keys import Hashes, Ints
+
+Positions: TypeAlias = range | Ints
+"""Strictly ascending."""
+
+SOURCE_BITS = 20
+"""The low bits of an origin's first column number the source. The rest only feed digests."""
+
+_COLUMN_WEIGHTS = np.array([0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F])
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Stands in a failed element's position. `ignore_errors` never drops a fatal one."""
+
+    error: BaseException
+    fatal: bool = False
+
+
+HOLE = Failure(RuntimeError("A hole reached the consumer."), fatal=True)
+"""Fills a block that a window left short. Ops pass it on as they do any failure."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Elements, and for each the origin (source, index, item) of the last record in it.
+
+    The item counts from 1 within what `flat_map` made of a record, and is otherwise 0.
+    """
+
+    elements: list[Any]
+    origins: Ints
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+    def __getitem__(self, part: slice) -> "Chunk":
+        return Chunk(self.elements[part], self.origins[part])
+
+    def take(self, indices: Positions) -> "Chunk":
+        if isinstance(indices, range):
+            return self[indices.start : indices.stop : indices.step]
+        elements = self.elements
+        return Chunk([elements[i] for i in indices.tolist()], self.origins.take(indices, axis=0))
+
+    @staticmethod
+    def of(elements: list[Any], origins: Sequence[Sequence[int]] | None = None) -> "Chunk":
+        if origins is None:
+            return Chunk(elements, np.zeros((len(elements), 3), np.int64))
+        flat = np.fromiter(chain.from_iterable(origins), np.int64, 3 * len(elements))
+        return Chunk(elements, flat.reshape(-1, 3))
+
+    @staticmethod
+    def from_source(source: int, indices: Positions, elements: list[Any]) -> "Chunk":
+        chunk = Chunk.of(elements)
+        if source:
+            chunk.origins[:, 0] = source
+        chunk.origins[:, 1] = as_array(indices)
+        return chunk
+
+    @staticmethod
+    def join(chunks: Sequence["Chunk"]) -> "Chunk":
+        if len(chunks) < 2:
+            return chunks[0] if chunks else Chunk.of([])
+        elements: list[Any] = []
+        for chunk in chunks:
+            elements += chunk.elements
+        return Chunk(elements, np.concatenate([chunk.origins for chunk in chunks]))
+
+    def fold_origins(self) -> Ints:
+        """One number for each origin."""
+        folded: Ints = self.origins @ _COLUMN_WEIGHTS
+        return folded
+
+    def digests(self, start: int, before: int) -> Hashes:
+        """The running digest after each element, for a chunk that begins at position `start`."""
+        placed = self.fold_origins() + np.arange(start, start + len(self))
+        running: Hashes = keys.hashes(1, placed).cumsum()
+        return running + np.uint64(before)
+
+
+def failures_in(elements: Sequence[Any]) -> list[int]:
+    """The indices of the failed elements."""
+    if Failure not in map(type, elements):
+        return []
+    return [i for i, element in enumerate(elements) if type(element) is Failure]
+
+
+def as_array(positions: Positions) -> Ints:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step)
+    return positions
+
+
+def compact(positions: Ints) -> Positions:
+    """The same positions, as a range if they are evenly spaced."""
+    if not len(positions):
+        return range(0)
+    first, last = int(positions[0]), int(positions[-1])
+    if last - first == len(positions) - 1:
+        return range(first, last + 1)
+    step = int(positions[1]) - first
+    return range(first, last + 1, step) if (np.diff(positions) == step).all() else positions
+
+
+def end_of(positions: Positions) -> int:
+    return int(positions[-1]) + 1 if len(positions) else 0
+
+
+def split_at(positions: Positions, limit: int) -> tuple[Positions, Positions]:
+    """The positions below `limit`, and the rest."""
+    count = len(positions) if end_of(positions) <= limit else bisect.bisect_left(positions, limit)
+    return positions[:count], positions[count:]
+
+
+def scale(positions: Positions, step: int, offset: int) -> Positions:
+    """`offset + step * position` for each position."""
+    if isinstance(positions, range):
+        start, stride = offset + step * positions.start, step * positions.step
+        return range(start, start + stride * len(positions), stride)
+    return positions * step + offset

@@ -1,0 +1,207 @@
+"""Stacking elements into a batch, and cutting a batch into rows."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline import trees
+from feedline.pipeline.chunk import Positions, as_array
+
+_PLAIN_NUMBERS = frozenset({int, float, bool})
+
+
+@dataclass(frozen=True)
+class Padding:
+    """`value` is one for all fields, or a tree of them. `length` fixes a ragged first axis."""
+
+    value: Any
+    length: int | None = None
+
+    def of_field(self, name: Any, index: int) -> "Padding":
+        values = trees.fields_of(self.value)
+        if values is None:
+            return self
+        return Padding(values.get(name, values.get(index, 0)), self.length)
+
+
+def stack(values: Sequence[Any], padding: Padding | None = None, path: str = "") -> Any:
+    """One value of the same structure whose leaves have a new first axis."""
+    kinds = set(map(type, values))
+    if kinds <= _PLAIN_NUMBERS:
+        return np.array(values)
+    if type(None) in kinds:
+        return list(values)
+    first = values[0]
+    if trees.is_tensor(first):
+        return _stack_tensors(values, padding, path)
+    if isinstance(first, list):
+        leaf = next((leaf for leaf in map(_first_leaf, values) if leaf is not _NO_LEAF), 0)
+        if _is_number(leaf) and all(map(_only_numbers, values)):
+            return _stack_arrays([np.asarray(value) for value in values], padding, path)
+        if isinstance(leaf, str | bytes) and all(map(_only_text, values)):
+            return list(values)
+    fields = trees.fields_of(first)
+    if fields is not None:
+        return _stack_fields(values, fields, padding, path)
+    if _is_number(first) or (hasattr(first, "shape") and not isinstance(first, str | bytes)):
+        if any(issubclass(kind, str | bytes) for kind in kinds):
+            raise TypeError(f"Cannot batch {_where(path)}: it holds both numbers and text.")
+        return _stack_arrays(list(map(np.asarray, values)), padding, path)
+    return list(values)
+
+
+def _where(path: str) -> str:
+    return f"field {path}" if path else "the elements"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | complex | np.number | np.bool_)
+
+
+_NO_LEAF = object()
+
+
+def _first_leaf(value: Any) -> Any:
+    while isinstance(value, list):
+        value = value[0] if value else _NO_LEAF
+    return value
+
+
+def _only_numbers(value: Any) -> bool:
+    if not isinstance(value, list):
+        return _is_number(value) or isinstance(value, np.ndarray)
+    return _PLAIN_NUMBERS.issuperset(map(type, value)) or all(map(_only_numbers, value))
+
+
+def _only_text(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_only_text, value))
+    return isinstance(value, str | bytes)
+
+
+def _stack_fields(
+    values: Sequence[Any], first: Mapping[Any, Any], padding: Padding | None, path: str
+) -> Any:
+    rows: list[Any] = list(map(trees.fields_of, values))
+    for value, row in zip(values, rows):
+        if row is None or row.keys() != first.keys():
+            other = f"is a {type(value).__name__}" if row is None else f"has {list(row)}"
+            raise ValueError(
+                f"Cannot batch {_where(path)}: one has the fields {list(first)} "
+                f"and another {other}."
+            )
+    if padding and isinstance(padding.value, Mapping) and (extra := padding.value.keys() - first):
+        raise ValueError(f"padding_value names {list(extra)}, but the fields are {list(first)}.")
+    columns = [
+        stack(
+            [row[name] for row in rows], padding and padding.of_field(name, i), f"{path}[{name!r}]"
+        )
+        for i, name in enumerate(first)
+    ]
+    return trees.rebuild(values[0], columns)
+
+
+def _common_shape(arrays: Sequence[Any], padding: Padding | None, path: str) -> tuple[int, ...]:
+    shapes = list(dict.fromkeys([tuple(array.shape) for array in arrays]))
+    for other in shapes[1:]:
+        if padding is None or len(other) != len(shapes[0]):
+            advice = "" if padding else " Use padded_batch, or a collate_fn."
+            raise ValueError(
+                f"Cannot batch {_where(path)}: the shapes {shapes[0]} and {other} differ.{advice}"
+            )
+    shape = tuple(map(max, zip(*shapes)))
+    if padding and padding.length is not None and shape:
+        return (max(padding.length, shape[0]), *shape[1:])
+    return shape
+
+
+def _pad_into(batch: Any, arrays: Sequence[Any]) -> Any:
+    for row, array in zip(batch, arrays):
+        row[tuple(map(slice, array.shape))] = array
+    return batch
+
+
+def _stack_arrays(arrays: list[Any], padding: Padding | None, path: str) -> Any:
+    shape = _common_shape(arrays, padding, path)
+    # An empty list becomes a float array, which must not turn its batch of integers into floats.
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+    if padding is None or not shape:
+        return np.array(arrays, dtype)
+    batch = np.zeros((len(arrays), *shape), dtype)
+    if padding.value != 0:
+        batch[...] = padding.value
+        if dtype.kind in "iub" and batch.size and batch.flat[0] != padding.value:
+            raise ValueError(
+                f"padding_value {padding.value!r} does not fit {_where(path)}: {dtype}."
+            )
+    return _pad_into(batch, arrays)
+
+
+def _stack_tensors(values: Sequence[Any], padding: Padding | None, path: str) -> Any:
+    torch = sys.modules["torch"]
+    tensors = list(map(torch.as_tensor, values))
+    shape = _common_shape(tensors, padding, path)
+    if padding is None or not shape:
+        return torch.stack(tensors)
+    return _pad_into(tensors[0].new_full((len(tensors), *shape), padding.value), tensors)
+
+
+class Table:
+    """A tree of columns of one length, read by rows. Arrays, tensors and lists are columns.
+
+    `batch` turns a list of arrays into a list of stacked arrays, which looks like a column of
+    arrays. `stacked` says that the tree came from there.
+    """
+
+    def __init__(self, tree: Any, *, stacked: bool = False) -> None:
+        self._tree = tree
+        self._stacked = stacked
+        lengths: dict[int, str] = {}
+        self._measure(tree, "", lengths)
+        if len(lengths) != 1:
+            found = ", ".join(f"{_where(path)} has {n}" for n, path in lengths.items())
+            raise ValueError(f"The fields must have one number of rows: {found or 'none exist'}.")
+        (self.length,) = lengths
+
+    def _fields(self, value: Any) -> Mapping[Any, Any] | None:
+        if isinstance(value, list) and not (self._stacked and _holds_array(value)):
+            return None
+        return trees.fields_of(value)
+
+    def _measure(self, value: Any, path: str, lengths: dict[int, str]) -> None:
+        fields = self._fields(value)
+        if fields is not None:
+            for name, child in fields.items():
+                self._measure(child, f"{path}[{name!r}]", lengths)
+        elif isinstance(value, list | range) or getattr(value, "shape", None):
+            lengths.setdefault(len(value), path)
+        else:
+            raise TypeError(
+                f"Cannot cut {_where(path)} into rows: {type(value).__name__} has no first axis."
+            )
+
+    def rows(self, indices: Positions) -> list[Any]:
+        """Copies of the rows at `indices`."""
+        return self._rows(self._tree, as_array(indices))
+
+    def _rows(self, value: Any, indices: Any) -> list[Any]:
+        fields = self._fields(value)
+        if fields is None:
+            if isinstance(value, list | range):
+                return trees.copies([value[i] for i in indices.tolist()])
+            return list((value if trees.is_tensor(value) else np.asarray(value))[indices])
+        columns = [self._rows(child, indices) for child in fields.values()]
+        rows = zip(*columns) if columns else [()] * len(indices)
+        return list(rows) if type(value) is tuple else [trees.rebuild(value, row) for row in rows]
+
+
+def _holds_array(value: Any) -> bool:
+    fields = trees.fields_of(value)
+    return trees.is_array(value) if fields is None else any(map(_holds_array, fields.values()))
+
+
+Collate = Callable[[list[Any]], Any]

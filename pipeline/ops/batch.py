@@ -1,0 +1,73 @@
+"""`batch` and `padded_batch`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline.calls import Caller
+from feedline.pipeline.checks import MAX_POSITION
+from feedline.pipeline.chunk import Chunk, Positions, as_array, failures_in, split_at
+from feedline.pipeline.collate import Collate, Padding, stack
+from feedline.pipeline.context import Context
+from feedline.pipeline.op import Node, Unary
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Unary):
+    settings = ("n", "drop_remainder")
+
+    n: int
+    drop_remainder: bool
+    fn: Collate | None = None
+    padding: Padding | None = None
+
+    @property
+    def name(self) -> str:
+        return "padded_batch" if self.padding else "batch"
+
+    def length_from(self, length: int) -> int:
+        return length // self.n if self.drop_remainder else -(-length // self.n)
+
+    def open(self, context: Context) -> Node:
+        return _Batching(self, context)
+
+
+class _Batching(Node):
+    def __init__(self, op: Batch, context: Context) -> None:
+        self.inputs = (context.open(op.input),)
+        self._op = op
+        self._caller = Caller(op, context)
+        self._collate = op.fn or functools.partial(stack, padding=op.padding)
+
+    def get(self, positions: Positions) -> Chunk:
+        n = self._op.n
+        if self._op.length is not None and self._op.indexed:
+            positions = split_at(positions, self._op.length)[0]
+        chunk = self.inputs[0].get(self._rows(positions))
+        elements = chunk.elements
+        starts = range(0, self._op.length_from(len(elements)) * n, n)
+        groups: list[Any] = [elements[start : start + n] for start in starts]
+        for index in reversed(failures_in(elements[: len(groups) * n])):
+            # The batch fails with its first failure, unless a later one must not be ignored.
+            kept = groups[index // n]
+            if type(kept) is list or elements[index].fatal or not kept.fatal:
+                groups[index // n] = elements[index]
+        origins = chunk.origins[n - 1 :: n]
+        if len(origins) < len(groups):
+            origins = np.concatenate([origins, chunk.origins[-1:]])
+        batches = self._caller.each(self._collate, Chunk(groups, origins), positions)
+        return Chunk(batches, origins)
+
+    def _rows(self, positions: Positions) -> Positions:
+        n = self._op.n
+        if isinstance(positions, range) and (positions.step == 1 or len(positions) == 1):
+            return range(positions.start * n, (positions.start + len(positions)) * n)
+        return (as_array(positions)[:, None] * n + np.arange(n)).ravel()
+
+    def size(self, cap: int) -> int:
+        return self._op.length_from(self.inputs[0].size(min(cap * self._op.n, MAX_POSITION)))
+
+    def pass_over(self, position: int) -> None:
+        self.inputs[0].pass_over(position * self._op.n)

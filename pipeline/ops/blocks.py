@@ -1,0 +1,73 @@
+"""The planner's op that makes a lane emit whole blocks only."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from feedline.pipeline.chunk import HOLE, Chunk, Failure
+from feedline.pipeline.context import Context, Entry
+from feedline.pipeline.gathering import Gathering, HandingOver
+from feedline.pipeline.op import Json, Node
+from feedline.pipeline.tape import chunk_of
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks(HandingOver):
+    """Passes on blocks of `size` elements.
+
+    In a coordinated job each block is a step. The elements of blocks with holes wait until
+    they make a block together, so they do not shift the others. A failure cannot wait: it fills
+    its block, and every rank raises it in the same step.
+    """
+
+    name = "blocks"
+
+    size: int
+    holes: bool = False
+
+    def open(self, context: Context) -> Node:
+        return _Blocking(self, context)
+
+
+class _Blocking(Gathering):
+    def __init__(self, op: Blocks, context: Context) -> None:
+        super().__init__(op, context)
+        self._op = op
+        self._partial: list[Entry] = []
+        self._spare: list[Entry] = []
+
+    def add(self, entries: list[Entry]) -> Chunk:
+        size = self._op.size
+        self._partial += entries
+        whole = len(self._partial) // size * size
+        output = self._partial[:whole]
+        del self._partial[:whole]
+        if self._op.holes:
+            blocks = [output[start : start + size] for start in range(0, whole, size)]
+            output = [entry for block in blocks for entry in self._mend(block)]
+        return chunk_of(output)
+
+    def _mend(self, block: list[Entry]) -> list[Entry]:
+        size = self._op.size
+        real = [entry for entry in block if entry[1] is not HOLE]
+        if len(real) == size or all(type(entry[1]) is Failure for entry in real):
+            return (real * size)[:size]
+        self._spare += real
+        if len(self._spare) < size:
+            return []
+        block, self._spare = self._spare[:size], self._spare[size:]
+        return block
+
+    def flush(self) -> Chunk:
+        return chunk_of(self.leftovers())
+
+    def held(self) -> Iterable[Entry]:
+        return self._spare + self._partial
+
+    def leftovers(self) -> list[Entry]:
+        return [entry for entry in self.held() if entry[1] is not HOLE]
+
+    def detail(self) -> Json:
+        return len(self._spare)
+
+    def hold(self, entries: list[Entry], detail: Json) -> None:
+        self._spare, self._partial = entries[: detail or 0], entries[detail or 0 :]

@@ -1,0 +1,172 @@
+"""Directed interleave: `choose_from_datasets` and `sample_from_datasets`."""
+
+import bisect
+from abc import abstractmethod
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from feedline.pipeline.calls import Caller
+from feedline.pipeline.chunk import Chunk, Failure, Positions, as_array, split_at
+from feedline.pipeline.context import Context
+from feedline.pipeline.op import Combining, Json, Node, Op
+from feedline.pipeline.ops.schedule import Chosen, Place, Sampled, Schedule, Steps
+from feedline.pipeline.ops.selectors import BLOCK
+from feedline.pipeline.stream import Stream
+
+_CACHED_BLOCKS = 1024
+_LONG_STEP = 32 * BLOCK
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Combining):
+    stop_on_empty_dataset: bool
+
+    @abstractmethod
+    def schedule(self, nodes: list[Node], context: Context) -> Schedule: ...
+
+    def open(self, context: Context) -> Node:
+        nodes = [context.open(op) for op in self.branches]
+        schedule = self.schedule(nodes, context)
+        if self.indexed:
+            return _Looking(schedule, self.length, context)
+        return _Playing(schedule, nodes, context)
+
+    def _outlasts(self, ops: list[Op]) -> bool:
+        return (all if self.stop_on_empty_dataset else any)(op.endless for op in ops)
+
+
+@dataclass(frozen=True, eq=False)
+class Choose(Mix):
+    """The last branch is the selector."""
+
+    name = "choose_from_datasets"
+    settings = ("stop_on_empty_dataset",)
+
+    @cached_property
+    def endless(self) -> bool:
+        return self.branches[-1].endless and self._outlasts(list(self.branches[:-1]))
+
+    @cached_property
+    def length(self) -> int | None:
+        return self.branches[-1].length if all(op.endless for op in self.branches[:-1]) else None
+
+    def schedule(self, nodes: list[Node], context: Context) -> Schedule:
+        return Chosen(nodes[:-1], self.stop_on_empty_dataset, nodes[-1], Caller(self, context))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Mix):
+    """Every weight is above 0: an input that would never be read is left out."""
+
+    name = "sample_from_datasets"
+    settings = ("weights", "seed", "stop_on_empty_dataset")
+
+    weights: tuple[float, ...]
+    seed: int | None
+
+    @cached_property
+    def endless(self) -> bool:
+        return self._outlasts(list(self.branches))
+
+    @cached_property
+    def length(self) -> int | None:
+        known = [op.length for op in self.branches if op.length is not None]
+        whole = len(known) == len(self.branches) and not self.stop_on_empty_dataset
+        return sum(known) if whole else None
+
+    def schedule(self, nodes: list[Node], context: Context) -> Schedule:
+        key = context.key(self, self.seed)
+        return Sampled(nodes, self.stop_on_empty_dataset, self.weights, key)
+
+
+class _Playing(Stream):
+    def __init__(self, schedule: Schedule, nodes: list[Node], context: Context) -> None:
+        super().__init__(context)
+        self._schedule = schedule
+        self._nodes = nodes
+        self._place = schedule.start
+
+    def read(self, count: int) -> Chunk | None:
+        if self._place.ended:
+            return None
+        steps, self._place = self._schedule.step(self._place, count)
+        return steps.fetch(self._schedule.inputs)
+
+    def snapshot(self) -> Json:
+        return [list(self._place), [node.save() for node in self._nodes]]
+
+    def restore(self, snapshot: Json) -> None:
+        position, turn, counts, dry, idle, ended = snapshot[0]
+        self._place = Place(position, turn, tuple(counts), tuple(dry), idle, ended)
+        for node, state in zip(self._nodes, snapshot[1]):
+            node.load(state)
+
+
+class _Looking(Node):
+    """Finds any position from the nearest known place. Only the selector is ever scanned."""
+
+    def __init__(self, schedule: Schedule, length: int | None, context: Context) -> None:
+        self._schedule = schedule
+        self._length = length
+        self._runtime = context.run.runtime
+        self._places = [schedule.start]
+        self._latest = schedule.start
+        self._blocks: OrderedDict[Place, tuple[Steps, Place]] = OrderedDict()
+
+    def _find(self, position: int) -> tuple[Place, Steps | None]:
+        """The block that holds `position` and its start, or the end of the mix."""
+        nearest = bisect.bisect_right(self._places, position, key=lambda place: place.position)
+        place = self._places[nearest - 1]
+        if place.position < self._latest.position <= position:
+            place = self._latest
+        while not (place := self._schedule.leap(place, position)).ended:
+            self._runtime.check()
+            if position - place.position >= _LONG_STEP and isinstance(self._schedule, Chosen):
+                after = self._schedule.step(place, _LONG_STEP)[1]
+            else:
+                steps, after = self._block(place)
+                if position < after.position:
+                    self._latest = place
+                    return place, steps
+            self._remember(place, after)
+            place = after
+        return place, None
+
+    def _block(self, place: Place) -> tuple[Steps, Place]:
+        if place not in self._blocks:
+            self._blocks[place] = self._schedule.step(place, BLOCK)
+            if len(self._blocks) > _CACHED_BLOCKS:
+                self._blocks.popitem(last=False)
+        return self._blocks[place]
+
+    def _remember(self, before: Place, place: Place) -> None:
+        """Keeps the places that no leap can find again, ever fewer as the mix gets longer."""
+        last = self._places[-1].position
+        far = isinstance(self._schedule, Chosen) and place.position - last > last >> 14
+        if place.position >= last and (far or place.dry != before.dry or place.ended):
+            if place != self._places[-1]:
+                self._places.append(place)
+
+    def get(self, positions: Positions) -> Chunk:
+        which, where = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        failures: list[Failure] = []
+        while len(positions):
+            place, steps = self._find(int(positions[0]))
+            if steps is None:
+                break
+            here, positions = split_at(positions, place.position + len(steps.which))
+            rows = as_array(here) - place.position
+            which.append(steps.which[rows])
+            where.append(steps.where[rows] + len(failures) * (which[-1] == len(place.counts)))
+            failures += steps.failures
+        steps = Steps(np.concatenate(which), np.concatenate(where), failures)
+        return steps.fetch(self._schedule.inputs)
+
+    def size(self, cap: int) -> int:
+        if self._length is not None or cap == 0:
+            return min(self._length or 0, cap)
+        place, steps = self._find(cap - 1)
+        return place.position if steps is None else cap

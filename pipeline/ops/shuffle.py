@@ -1,0 +1,64 @@
+"""`shuffle`: a keyed permutation of positions within each window."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.pipeline import keys
+from feedline.pipeline.checks import MAX_POSITION
+from feedline.pipeline.chunk import Chunk, Positions, as_array, end_of, split_at
+from feedline.pipeline.context import Context
+from feedline.pipeline.op import Node, Unary, gather
+from feedline.pipeline.stream import Reading
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Unary):
+    name = "shuffle"
+    settings = ("buffer_size", "seed")
+
+    buffer_size: int | None
+    seed: int | None
+
+    def open(self, context: Context) -> Node:
+        source, key = context.open(self.input), context.key(self, self.seed)
+        window = self.buffer_size or MAX_POSITION
+        if self.indexed:
+            return _Permuting(source, window, key)
+        return _Buffering(context, source, window, key)
+
+
+class _Permuting(Node):
+    def __init__(self, source: Node, window: int, key: int) -> None:
+        self.inputs = (source,)
+        self._window = window
+        self._key = key
+
+    def get(self, positions: Positions) -> Chunk:
+        window = self._window
+        end = self.size(-(-end_of(positions) // window) * window)
+        positions = split_at(positions, end)[0]
+        parts = [np.empty(0, np.int64)]
+        while len(positions):
+            start = int(positions[0]) // window * window
+            here, positions = split_at(positions, start + window)
+            key, size = keys.derive(self._key, start), min(window, end - start)
+            parts.append(start + keys.permute(key, size, as_array(here) - start))
+        return gather(self.inputs[0], np.concatenate(parts))
+
+    def pass_over(self, position: int) -> None:
+        pass
+
+
+class _Buffering(Reading):
+    def __init__(self, context: Context, source: Node, window: int, key: int) -> None:
+        super().__init__(context, source)
+        self._window = window
+        self._key = key
+
+    def read(self, count: int) -> Chunk | None:
+        positions, chunk = self.next_input(self._window)
+        if not positions:
+            return None
+        key = keys.derive(self._key, positions.start)
+        return chunk.take(keys.permute(key, len(chunk), np.arange(len(chunk))))

@@ -1,0 +1,53 @@
+"""How many elements to move at once, and how often to save a state. Neither changes the output."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from feedline.pipeline import trees
+
+T = TypeVar("T")
+
+MAX_CHUNK = 4096
+CHUNK_SECONDS = 0.005
+CHUNK_BYTES = 4 << 20
+MARK_SECONDS = 0.01
+_GROWTH = 4
+_MAX_SAVING_SHARE = 0.05
+
+
+class Pacer:
+    """Finds a chunk size that is quick to compute and small in memory."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        self._began = 0.0
+
+    def begin(self) -> None:
+        self._began = time.perf_counter()
+
+    def end(self, asked: int, elements: list[Any]) -> None:
+        """Learns from a read that asked for `asked` and gave `elements`."""
+        fits = asked * CHUNK_SECONDS / max(time.perf_counter() - self._began, 1e-9)
+        if elements:
+            each = max(trees.nbytes(elements[0]), trees.nbytes(elements[-1]))
+            fits = min(fits, CHUNK_BYTES / each)
+        self.size = max(1, int(min(fits, max(self.size, asked * _GROWTH), MAX_CHUNK)))
+
+
+class MarkTimer:
+    """Spaces out saves, so that replays are short and a large state is not saved all the time."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def due(self) -> bool:
+        return time.perf_counter() >= self._next
+
+    def run(self, save: Callable[[], T]) -> T:
+        began = time.perf_counter()
+        state = save()
+        now = time.perf_counter()
+        if MARK_SECONDS:
+            self._next = now + max(MARK_SECONDS, (now - began) / _MAX_SAVING_SHARE)
+        return state
