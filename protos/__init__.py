@@ -1,0 +1,1 @@
+"""The wire protocol. `./run protos` regenerates the modules from the .proto files."""

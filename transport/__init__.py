@@ -1,0 +1,1 @@
+"""How processes talk: credentials, channels, the element codec and its three carriers."""

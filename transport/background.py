@@ -1,0 +1,42 @@
+"""The one event loop, on a thread of its own, that carries a process's gRPC traffic."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from feedline.pipeline.errors import ServiceError
+
+T = TypeVar("T")
+
+THREAD_NAME = "feedline-io"
+
+_lock = threading.Lock()
+_started: tuple[int, asyncio.AbstractEventLoop] | None = None
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _started
+    if _started is None:
+        with _lock:
+            if _started is None:
+                new = asyncio.new_event_loop()
+                threading.Thread(target=new.run_forever, name=THREAD_NAME, daemon=True).start()
+                _started = (os.getpid(), new)
+    if _started[0] != os.getpid():
+        raise ServiceError(
+            "This process was forked from one that had started to read a loader, and gRPC does "
+            'not survive a fork. Use the "spawn" start method, or fork first. A loader needs no '
+            "DataLoader round it."
+        )
+    return _started[1]
+
+
+def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    try:
+        return asyncio.run_coroutine_threadsafe(coroutine, loop())
+    except ServiceError:
+        coroutine.close()
+        raise

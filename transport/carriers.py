@@ -1,0 +1,220 @@
+"""The three ways that array buffers travel beside a reply: gRPC, shared memory and plain TCP."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.protos.executor_pb2 import Door, Payload, Reply
+from feedline.transport import codec, doors
+from feedline.transport.arena import Arena, ArenaView
+from feedline.transport.buffers import Bytes, Outgoing, compressor
+from feedline.transport.channels import PART_BYTES
+
+Write = Callable[[bytes], Awaitable[None]]
+Receive = Callable[[], Awaitable[bytes]]
+
+
+@dataclass
+class Parcel:
+    """Elements as they arrived. Whoever wants them pays for unpickling."""
+
+    envelope: Any
+    buffers: list[Any]
+    compression: str
+
+    def open(self) -> list[Any]:
+        parts = [self.envelope, *self.buffers]
+        if self.compression:
+            parts = list(map(compressor(self.compression)[1], parts))
+        return codec.decode(parts[0], parts[1:])
+
+
+class Sender:
+    """The gRPC carrier, and the base of the others: raw messages follow the reply."""
+
+    def __init__(self, compression: str) -> None:
+        self._compress = compressor(compression)[0] if compression else None
+
+    def pack(self, elements: list[Any], reply: Reply) -> list[Bytes]:
+        """Fills in the reply's payload, and returns what `send` has to send after it."""
+        envelope, buffers = codec.encode(elements)
+        reply.nbytes = max(reply.nbytes, len(envelope) + sum(each.nbytes for each in buffers))
+        if self._compress:
+            envelope = self._compress(envelope)
+            buffers = [Outgoing.of(self._compress(each.contiguous().data)) for each in buffers]
+        if len(envelope) < codec.LARGE_BYTES:
+            reply.payload.envelope = envelope
+        else:
+            buffers.insert(0, Outgoing.of(envelope))
+        reply.payload.sizes.extend(each.nbytes for each in buffers)
+        return self._stage(buffers, reply.payload)
+
+    def _stage(self, buffers: list[Outgoing], payload: Payload) -> list[Bytes]:
+        payload.carrier = "grpc"
+        return [each.contiguous() for each in buffers]
+
+    async def send(self, reply: Reply, buffers: Sequence[Bytes], write: Write) -> None:
+        await write(reply.SerializeToString())
+        await _write_parts(buffers, write)
+
+    def free(self, offsets: Iterable[int]) -> None:
+        """Takes back the shared memory that the consumer is done with."""
+
+    def close(self) -> None:
+        pass
+
+
+async def _write_parts(buffers: Sequence[Bytes], write: Write) -> None:
+    part: list[memoryview] = []
+    room = PART_BYTES
+    for buffer in buffers:
+        rest = buffer.data
+        while len(rest):
+            part.append(rest[:room])
+            rest, room = rest[room:], room - len(part[-1])
+            if not room:
+                await write(b"".join(part))
+                part, room = [], PART_BYTES
+    if part:
+        await write(b"".join(part))
+
+
+class ShmSender(Sender):
+    def __init__(self, compression: str, connection: socket.socket, door: Door) -> None:
+        super().__init__(compression)
+        with connection:
+            self._arena = Arena()
+            try:
+                socket.send_fds(connection, [door.answer], [self._arena.descriptor])
+            finally:
+                os.close(self._arena.descriptor)
+
+    def _stage(self, buffers: list[Outgoing], payload: Payload) -> list[Bytes]:
+        offsets = self._arena.allocate(each.nbytes for each in buffers)
+        if offsets is None:  # The user holds the whole arena.
+            return super()._stage(buffers, payload)
+        payload.carrier = "shm"
+        payload.offsets.extend(offsets)
+        for buffer, offset in zip(buffers, offsets):
+            buffer.copy_into(self._arena.memory, offset)
+        return []
+
+    def free(self, offsets: Iterable[int]) -> None:
+        self._arena.free(offsets)
+
+
+class _Wire:
+    """A blocking socket with its own thread, which moves a buffer in one release of the GIL."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._thread = ThreadPoolExecutor(1, "feedline-tcp")
+
+    def send(self, buffers: Sequence[Bytes]) -> None:
+        for buffer in buffers:
+            self._socket.sendall(buffer.data)
+
+    def receive(self, buffers: Sequence[Bytes]) -> None:
+        for buffer in buffers:
+            rest = buffer.data
+            while len(rest):
+                count = self._socket.recv_into(rest, len(rest), socket.MSG_WAITALL)
+                if not count:
+                    raise ConnectionResetError("the tcp carrier was closed")
+                rest = rest[count:]
+
+    async def run(self, move: Callable[[Sequence[Bytes]], None], buffers: Sequence[Bytes]) -> None:
+        if buffers:
+            await asyncio.wrap_future(self._thread.submit(move, buffers))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(RuntimeError):  # Closed before, or the interpreter is exiting.
+            self._thread.submit(self._socket.close)
+        self._thread.shutdown(wait=False)
+
+
+def _secret_parts(payload: Payload) -> int:
+    """The envelope is a pickle, and so never leaves TLS for a plain socket."""
+    return 0 if payload.envelope else 1
+
+
+class TcpSender(Sender):
+    def __init__(self, compression: str, connection: socket.socket, door: Door) -> None:
+        super().__init__(compression)
+        self._wire = _Wire(connection)
+        connection.sendall(door.answer)
+
+    async def send(self, reply: Reply, buffers: Sequence[Bytes], write: Write) -> None:
+        if not reply.HasField("payload"):
+            return await super().send(reply, buffers, write)
+        reply.payload.carrier, secret = "tcp", _secret_parts(reply.payload)
+        await super().send(reply, buffers[:secret], write)
+        return await self._wire.run(self._wire.send, buffers[secret:])
+
+    def close(self) -> None:
+        self._wire.close()
+
+
+class Receiver:
+    """The consumer's end of whichever carrier each reply names."""
+
+    def __init__(self, compression: str) -> None:
+        self.carrier = "grpc"
+        self._compression = compression
+        self._arena: ArenaView | None = None
+        self._wire: _Wire | None = None
+
+    async def enter(self, door: Door, host: str) -> None:
+        connection, descriptors = await asyncio.to_thread(doors.enter, door, host)
+        if descriptors:
+            connection.close()
+            self._arena, self.carrier = ArenaView(descriptors[0]), "shm"
+        else:
+            self._wire, self.carrier = _Wire(connection), "tcp"
+
+    async def receive(self, payload: Payload, receive: Receive) -> Parcel:
+        if payload.carrier == "shm" and self._arena:
+            buffers = list(map(self._arena.array, payload.offsets, payload.sizes))
+        else:
+            buffers = [np.empty(size, np.uint8) for size in payload.sizes]
+            secret = _secret_parts(payload) if payload.carrier == "tcp" else len(buffers)
+            await _read_parts(buffers[:secret], receive)
+            if self._wire:
+                await self._wire.run(self._wire.receive, buffers[secret:])
+        return Parcel(payload.envelope or buffers.pop(0), buffers, self._compression)
+
+    def freed(self) -> list[int]:
+        return self._arena.freed() if self._arena else []
+
+    def interrupt(self) -> None:
+        """Ends a wait for the tcp carrier, which has no pings of its own."""
+        if self._wire:
+            self._wire.close()
+
+    def close(self) -> None:
+        self.interrupt()
+        if self._arena:
+            self._arena.close()
+        self._arena = None
+
+
+async def _read_parts(buffers: Sequence[Bytes], receive: Receive) -> None:
+    part = memoryview(b"")
+    for buffer in buffers:
+        rest = buffer.data
+        while len(rest):
+            part = part or memoryview(await receive())
+            count = min(len(rest), len(part))
+            rest[:count] = part[:count]
+            rest, part = rest[count:], part[count:]

@@ -1,0 +1,8 @@
+"""Limits that both a sender and the dispatcher enforce. Each lies well above real use."""
+
+MAX_PIPELINE_BYTES = 1 << 30
+MAX_DATASET_BYTES = MAX_PIPELINE_BYTES + (512 << 20)
+"""A pipeline with its modules."""
+MAX_LANES = 1024
+MAX_RANKS = 65536
+MAX_NAME = 256
