@@ -1,0 +1,1 @@
+"""The trainer's side: `DataServiceDataset`, which turns steps into reads."""

@@ -1,0 +1,74 @@
+"""How large a read is, and how far ahead a consumer reads. Neither changes the output."""
+
+import math
+
+import psutil
+
+from feedline.client.options import Options
+from feedline.protos.executor_pb2 import Reply
+
+READ_SECONDS = 0.025
+READ_BYTES = 8 << 20
+_MAX_COUNT = 32768
+_GROWTH = 8
+_MIN_DEPTH, _MAX_DEPTH = 4, 32
+_SEGMENTS_AHEAD = 3
+_BUDGET = 256 << 20
+_BUDGET_PER_EXECUTOR = 64 << 20
+_OVERHEAD_BYTES = 64
+
+
+class Flow:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._memory = psutil.virtual_memory().total
+        self._depth = _MIN_DEPTH
+        """Reads to have outstanding for each executor."""
+        self._largest = 0
+        self.cost = 0.0
+        self.element_bytes = 0.0
+
+    def observe(self, reply: Reply) -> None:
+        if reply.cost:
+            self.cost = 0.75 * self.cost + 0.25 * reply.cost if self._largest > 1 else reply.cost
+        if reply.count:
+            # Growth is believed at once, since the budget depends on it.
+            size = reply.nbytes / reply.count + _OVERHEAD_BYTES
+            self.element_bytes = max(size, 0.8 * self.element_bytes + 0.2 * size)
+            self._largest = max(self._largest, reply.count)
+
+    def starved(self) -> None:
+        """The consumer waited for one slow read while the other executors ran out of work."""
+        self._depth = min(self._depth + 1, _MAX_DEPTH)
+
+    def budget(self, executors: int) -> int:
+        automatic = min(max(_BUDGET, executors * _BUDGET_PER_EXECUTOR), self._memory // 8)
+        return self._options.max_buffer_bytes or automatic
+
+    def max_reply_bytes(self, executors: int) -> int:
+        return min(4 * READ_BYTES, self.budget(executors) // 2)
+
+    def sizes(self, executors: int, width: float | None, block: int) -> tuple[int, int]:
+        """In steps: the length of a segment, and how far to read ahead.
+
+        `width` is how many tasks a segment is spread over for each element that one of them
+        gives this consumer, or None if a segment is a single read that any executor can answer.
+        """
+        if not self._largest:
+            return 1, min(2, self._options.max_outstanding_requests or 2)
+        reads = self._depth * executors if width is None else _SEGMENTS_AHEAD * width
+        room = self.budget(executors) / self.element_bytes
+        count = min(
+            READ_SECONDS / max(self.cost, 1e-9),
+            READ_BYTES / self.element_bytes,
+            room / max(reads, 1),
+            _GROWTH * self._largest,
+            _MAX_COUNT,
+        )
+        count = max(1, int(count))
+        segment = math.ceil(count * (width or 1)) if count > 1 else 1
+        ahead = min(max(reads * max(count, block), _MIN_DEPTH, _SEGMENTS_AHEAD * segment), room)
+        if limit := self._options.max_outstanding_requests:
+            ahead = min(ahead, limit * count)
+        ahead = max(1, int(ahead))
+        return min(segment, ahead), ahead

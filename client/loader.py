@@ -1,0 +1,74 @@
+"""`DataServiceDataset`, the loader that `distribute` returns."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from feedline.client.options import Options
+from feedline.client.served import Served
+from feedline.client.service import Service
+from feedline.client.subscription import Subscription
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.planner import Plan
+
+
+class DataServiceDataset(Dataset):
+    """One consumer of a job. It connects at its first `next()`; later ops run in this process."""
+
+    def __init__(self, plan: Plan, options: Options, connect: Callable[[], Service]) -> None:
+        self._subscription = Subscription(plan, options, connect)
+        super().__init__(Served(self._subscription))
+        if options.start == "live":
+            self._progress.first_epoch = self._subscription.live_epoch
+
+    def with_padding_flag(self) -> Dataset:
+        """Pairs of an element and whether it only pads the last step.
+
+        >>> ranks = {"consumer_index": 1, "num_consumers": 2, "last_step": "pad"}
+        >>> list(Dataset.range(3).distribute("inline", **ranks).with_padding_flag())
+        [(1, False), (2, True)]
+        """
+        return self._then(Served(self._subscription, flagged=True))
+
+    def stats(self) -> dict[str, Any]:
+        """Counts since the loader was made. They include what it has read ahead."""
+        counts, supply = self._subscription.statistics, self._subscription.supply
+        return {
+            "elements": counts.elements,
+            "bytes": counts.nbytes,
+            "reads": counts.reads,
+            "wait_seconds": counts.waited,
+            "cache_hits": counts.hits,
+            "hit_rate": counts.hits / max(counts.elements, 1),
+            "dropped": counts.dropped + super().stats()["dropped"],
+            "executors": supply.service.executors if supply else 0,
+            "carriers": supply.service.carriers() if supply else [],
+            "lanes": None if self._subscription.indexed else self._subscription.layout.lanes,
+        }
+
+    def explain(self) -> None:
+        """Prints how the job runs."""
+        plan, layout = self._subscription.plan, self._subscription.layout
+        how = f"A stream in {layout.lanes} lanes, in blocks of {layout.block_length}."
+        print(
+            "Indexed." if self._subscription.indexed else how,
+            *plan.signature.splitlines(),
+            sep="\n  ",
+        )
+
+    def close(self) -> None:
+        """Leaves the job. In a first-come queue, what was not delivered goes back to the others."""
+        if self._progress.current is not None:
+            self._progress.current.close()
+        self._subscription.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A loader cannot be pickled or copied. Call distribute in each process that reads; it "
+            "needs no DataLoader round it."
+        )

@@ -1,0 +1,183 @@
+"""Reads one epoch for one consumer, a segment of steps at a time and well ahead of it."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline.client.book import Book
+from feedline.client.pieces import Piece, Pieces, Supply
+from feedline.client.shares import Share, Steps
+from feedline.pipeline.chunk import Positions, as_array, compact
+from feedline.pipeline.keys import Ints
+from feedline.pipeline.op import Json
+
+_GLANCE_SECONDS = 0.5
+
+
+@dataclass
+class Segment:
+    """Whole steps. Once it is read, the order is certain up to its end."""
+
+    span: range
+    count: int = 0
+    padded: bool = False
+    """Whether its last element is padding."""
+    parts: list[tuple[Positions, Ints | None, list[Piece]]] = field(default_factory=list)
+    """For each lane: the positions there, their places in the segment, and what holds them."""
+    elements: list[Any] = field(default_factory=list)
+    saved: Json = None
+
+    def assemble(self) -> None:
+        filled = [part for part in self.parts if len(part[0])]
+        self.parts = []
+        if (
+            len(filled) == 1
+            and len(filled[0][2]) == 1
+            and len(filled[0][2][0].positions) == self.count
+        ):
+            self.elements = filled[0][2][0].elements()
+            return
+        slots = np.empty(self.count, object)
+        for positions, places, pieces in filled:
+            wanted = as_array(positions)
+            for piece in pieces:
+                if len(held := as_array(piece.positions)):
+                    at = np.searchsorted(held, wanted).clip(max=len(held) - 1)
+                    hits = np.flatnonzero(held[at] == wanted)
+                    elements = np.fromiter(piece.elements(), object, len(held))
+                    slots[hits if places is None else places[hits]] = elements[at[hits]]
+        self.elements = slots.tolist()
+
+
+class Reader:
+    def __init__(self, supply: Supply, epoch: int, book: Book, steps: Steps, share: Share) -> None:
+        self.epoch = epoch
+        self.book = book
+        self._supply = supply
+        self._steps = steps
+        self._share = share
+        self._pieces = Pieces(supply, epoch, book)
+        self._planned: deque[Segment] = deque()
+        self._unplanned: deque[range] = deque()
+        self._ahead = 0  # Steps in the planned segments.
+        self._position = steps.origin
+        self._glanced = time.monotonic()
+        self._exhausted = False
+
+    def _sizes(self) -> tuple[int, int]:
+        service, width = self._supply.service, None
+        if not self.book.indexed:
+            width = self.book.order.live(self._position) / self._steps.count
+        elif service.stripes:
+            width = service.executors
+        segment, ahead = self._supply.flow.sizes(
+            service.executors, width, self.book.layout.block_length
+        )
+        limit = self._share.limit(ahead, service.executors)
+        if limit < ahead:
+            segment = max(1, min(segment, limit // (2 * service.executors)))
+        return segment, limit
+
+    def spare(self) -> int:
+        """How many steps of the next epoch may be read now."""
+        if self._exhausted:
+            return self._sizes()[1] - self._ahead
+        return self._sizes()[1] // 2 if self.book.winding_down and not self.book.indexed else 0
+
+    def top_up(self, most: int | None = None) -> None:
+        self._pieces.take_in_arrived()
+        if self._pieces.stale:
+            self._unplanned.extendleft(segment.span for segment in reversed(self._planned))
+            self._planned.clear()
+            self._ahead, self._pieces.stale = 0, False
+        size, ahead = self._sizes()
+        ahead = ahead if most is None else min(ahead, most)
+        while self._ahead + size <= ahead or (ahead > 0 and not self._planned):
+            if not self._unplanned:
+                steps = max(1, (ahead - self._ahead) // size) * size
+                self._unplanned += self._share.more(steps, self.book.total, self._unread())
+                if not self._unplanned:
+                    self._exhausted = True
+                    break
+            span = self._steps.clip(self._unplanned.popleft(), self.book.total)
+            cut = size * self._steps.count
+            if len(span) > cut:
+                self._unplanned.appendleft(span[cut:])
+            if span:
+                self._plan(span[:cut])
+        self._pieces.send()
+
+    def _unread(self) -> list[range]:
+        return [*(segment.span for segment in self._planned), *self._unplanned]
+
+    def _plan(self, span: range) -> None:
+        mine, pad = self._steps.mine(span)
+        positions: Positions = mine if pad is None else np.append(as_array(mine), pad)
+        segment = Segment(span, len(positions), pad is not None)
+        if len(self.book.lanes) == 1:
+            segment.parts = [
+                (positions, None, self._pieces.cover(0, positions, span.start, span.stop))
+            ]
+        else:
+            self._plan_lanes(segment, as_array(positions))
+        self._planned.append(segment)
+        self._ahead += -(-len(span) // self._steps.count)
+
+    def _plan_lanes(self, segment: Segment, positions: Ints) -> None:
+        order = self.book.order
+        lanes, inner = order.locate(positions)
+        firsts, untils = order.counts(segment.span.start), order.counts(segment.span.stop)
+        by_lane = np.argsort(lanes.astype(np.int16), kind="stable")
+        ends = np.bincount(lanes, minlength=len(firsts)).cumsum().tolist()
+        glance = self.book.endless and time.monotonic() > self._glanced + _GLANCE_SECONDS
+        for lane, (begin, end) in enumerate(zip([0, *ends], ends)):
+            # A queue's consumer has not seen the spans before this one, so any lane may be unsure.
+            if begin < end or self.book.unsure(lane, untils[lane]):
+                places = by_lane[begin:end]
+                wanted = compact(inner[places])
+                pieces = self._pieces.cover(lane, wanted, firsts[lane], untils[lane])
+                segment.parts.append((wanted, places, pieces))
+            elif glance and self._steps.count > 1:
+                self._pieces.glance(lane, firsts[lane])
+        if glance:
+            self._glanced = time.monotonic()
+
+    def next(self) -> Segment | None:
+        """The next segment whose replies have all come, or None at the end."""
+        while True:
+            if not self._planned or self._pieces.stale:
+                self.top_up()
+            if not self._planned:
+                return None
+            segment = self._planned[0]
+            self._await([piece for _, _, pieces in segment.parts for piece in pieces])
+            if not self._pieces.stale:
+                break
+        self._planned.popleft()
+        self._ahead -= -(-len(segment.span) // self._steps.count)
+        self._position = segment.span.stop
+        self._share.handed(segment.span)
+        segment.saved = self.book.saved(segment.span)
+        one = len(self.book.lanes) == 1
+        self._pieces.forget([self._position] if one else self.book.order.counts(self._position))
+        return segment
+
+    def _await(self, pieces: list[Piece]) -> None:
+        waits = any(piece.ticket and not piece.ticket.future.done() for piece in pieces)
+        began = time.perf_counter()
+        for piece in pieces:
+            self._pieces.take_in(piece)
+        if waits:
+            self._supply.statistics.waited += time.perf_counter() - began
+            idle = self._pieces.outstanding() < self._supply.service.executors
+            if idle and len(self._planned) > 2 and not self._exhausted:
+                self._supply.flow.starved()
+
+    def close(self) -> None:
+        self._pieces.cancel()
+        self._share.close(self._unread())
+        self._planned.clear()
+        self._unplanned.clear()

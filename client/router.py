@@ -1,0 +1,162 @@
+"""Sends each read to an executor, and to another if that one is lost. It runs on the loop."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from concurrent.futures import InvalidStateError
+
+from feedline.client.flow import READ_SECONDS
+from feedline.client.link import Link
+from feedline.client.options import Options
+from feedline.client.service import Ticket
+from feedline.pipeline import keys
+from feedline.pipeline.errors import ServiceError
+from feedline.protos.dispatcher_pb2 import ExecutorInfo, Refresh
+from feedline.protos.executor_pb2 import Open
+from feedline.transport.credentials import Key
+
+_log = logging.getLogger("feedline")
+_QUEUED = (2, 4)
+"""Reads that an executor is given before others: at least, and at most if they are quick."""
+_CRASH_PAUSE_SECONDS = 0.3
+"""Time for the news of which record crashed to arrive, before it can crash one more."""
+
+
+class Router:
+    def __init__(self, key: Key, options: Options, opening: Open) -> None:
+        self.links: dict[str, Link] = {}
+        """Of the executors that the job may use. Replaced, not changed: other threads read it."""
+        self.tasks: list[str] = []
+        self._key = key
+        self._options = options
+        self._opening = opening
+        self._leaving: set[Link] = set()
+        self._pending: list[Ticket] = []
+        self._serials = itertools.count()
+        self._pause: asyncio.TimerHandle | None = None
+        self._refusals: set[str] = set()
+        self._error: BaseException | None = None
+
+    def refresh(self, refresh: Refresh) -> None:
+        if self._error is not None:
+            return
+        opening = self._opening
+        opening.job, opening.dataset, opening.digest = refresh.job, refresh.dataset, refresh.digest
+        opening.lanes = refresh.lanes
+        opening.crashing[:] = {*opening.crashing, *refresh.crashing}
+        names = [executor.id for executor in refresh.executors]
+        # A dispatcher that has just restarted knows of no workers yet.
+        if names or not any(link.ready for link in self.links.values()):
+            old = self.links
+            self.links = {
+                each.id: old.get(each.id) or self._link(each) for each in refresh.executors
+            }
+            self._leaving.update(link for name, link in old.items() if name not in self.links)
+            self.tasks = [[*names, ""][index] for index in refresh.tasks]
+        self._dispatch()
+
+    def _link(self, executor: ExecutorInfo) -> Link:
+        opening = lambda: Open.FromString(self._opening.SerializeToString())  # noqa: E731
+        return Link(executor, self._key, self._options, opening, self._changed)
+
+    def submit(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.serial = next(self._serials)
+        self._pending += tickets
+        self._dispatch()
+
+    def _changed(self, lost: list[Ticket]) -> None:
+        for ticket in lost:
+            ticket.losses += 1
+            ticket.read.careful = True
+        if lost:
+            self._pending = sorted(self._pending + lost, key=lambda ticket: ticket.serial)
+        if self._pause is None and any(ticket.losses > 1 for ticket in lost):
+            self._pause = asyncio.get_running_loop().call_later(_CRASH_PAUSE_SECONDS, self._resume)
+        self._dispatch()
+
+    def _resume(self) -> None:
+        self._pause = None
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        for idle in [link for link in self._leaving if not link.tickets]:
+            self._leaving.remove(idle)
+            idle.running.cancel()
+        if error := self._error or self._refused():
+            _fail(self._pending, error)
+            self._pending = []
+        if self._pause is not None or not self._pending:
+            return
+        ready = [link for link in self.links.values() if link.ready]
+        room = len(self._pending)
+        if limit := self._options.max_outstanding_requests:
+            room = limit - sum(len(link.tickets) for link in self.links.values())
+        waiting: list[Ticket] = []
+        full = False
+        for ticket in self._pending:
+            if ticket.future.cancelled():
+                continue
+            link = None
+            if room > 0 and ticket.task is not None:
+                link = self._owner(ticket.task)
+            elif room > 0 and not full:
+                link = self._least_busy(ready)
+                full = link is None
+            if link is None:
+                waiting.append(ticket)
+            else:
+                ticket.read.crashing[:] = self._opening.crashing
+                link.send(ticket)
+                room -= 1
+        self._pending = waiting
+
+    def _owner(self, task: int) -> Link | None:
+        """The task's own executor, or else the one that every consumer would pick instead."""
+        link = self.links.get(self.tasks[task]) if task < len(self.tasks) else None
+        if link is None or link.problem or link.refusal:
+            others = (each for each in self.links.values() if not (each.problem or each.refusal))
+            link = max(others, key=lambda each: keys.derive(each.executor.id, task), default=None)
+        return link if link and link.ready else None
+
+    def _least_busy(self, ready: list[Link]) -> Link | None:
+        free = [link for link in ready if _has_room(link)]
+        near = self._options.target_workers == "auto"
+        # Among idle ones, the longest idle; and under "auto" this host's before all others.
+        return min(
+            free,
+            key=lambda link: (len(link.tickets), near and not link.local, link.last_serial),
+            default=None,
+        )
+
+    def _refused(self) -> ServiceError | None:
+        """One worker that cannot run the job does not end it while others can."""
+        refusals = [link.refusal for link in self.links.values() if link.refusal]
+        if refusals and len(refusals) == len(self.links):
+            return ServiceError(refusals[0])
+        if refusals and any(link.ready for link in self.links.values()):
+            for refusal in set(refusals) - self._refusals:
+                self._refusals.add(refusal)
+                _log.warning("Reading from the other executors only. %s", refusal)
+        return None
+
+    async def close(self, error: BaseException) -> None:
+        self._error = error
+        links = [*self.links.values(), *self._leaving]
+        for link in links:
+            link.running.cancel()
+        await asyncio.gather(*(link.running for link in links), return_exceptions=True)
+        self._dispatch()
+
+
+def _has_room(link: Link) -> bool:
+    if len(link.tickets) < _QUEUED[0]:
+        return True
+    return len(link.tickets) < _QUEUED[1] and sum(t.seconds for t in link.tickets) < READ_SECONDS
+
+
+def _fail(tickets: list[Ticket], error: BaseException) -> None:
+    for ticket in tickets:
+        with contextlib.suppress(InvalidStateError):
+            ticket.future.set_exception(error)

@@ -1,0 +1,211 @@
+"""The op whose elements come from a job, so that later ops can run in the trainer."""
+
+import json
+import weakref
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from feedline.client.bookmark import NO_QUEUE_STATE, RankBookmark
+from feedline.client.reader import Reader
+from feedline.client.shares import Steps
+from feedline.client.subscription import PassRecord, Subscription
+from feedline.pipeline import keys
+from feedline.pipeline.chunk import Chunk, Failure, Positions, end_of, scale, split_at
+from feedline.pipeline.context import Context
+from feedline.pipeline.errors import StateError
+from feedline.pipeline.op import Json, Node, walk
+from feedline.pipeline.place import Feed
+from feedline.pipeline.planner import Layout
+from feedline.pipeline.state import State
+
+
+@dataclass(frozen=True, eq=False)
+class Served(Feed):
+    name = "distribute"
+
+    subscription: Subscription
+    flagged: bool = False
+
+    @property
+    def signature(self) -> str:
+        return self.subscription.plan.signature
+
+    @property
+    def label(self) -> str:
+        return "distribute()"
+
+    @cached_property
+    def endless(self) -> bool:
+        return self.subscription.plan.endless
+
+    @property
+    def length(self) -> int | None:
+        total, steps = self.subscription.total, self.subscription.steps(0)
+        if total is None or self.subscription.options.mode == "queue":
+            return None
+        mine, pad = steps.mine(range(steps.end(total)))
+        return len(mine) + (pad is not None)
+
+    @cached_property
+    def inherited_seed(self) -> int:
+        """Random ops in the trainer follow the pipeline's seeds, and differ between ranks."""
+        return keys.derive(self.signature, self.subscription.options.index)
+
+    def record(self, index: int) -> str:
+        return f"this consumer's element {index}"
+
+    def adopt(self, state: State) -> None:
+        self.subscription.adopt(state)
+
+    def complete(self, state: State) -> State:
+        if self.subscription.options.mode == "queue":
+            return replace(state, inexact=NO_QUEUE_STATE)
+        if state.detail or not (detail := self.subscription.detail()):
+            return state
+        return replace(state, detail=json.dumps(detail))
+
+    def open(self, context: Context) -> Node:
+        return _Serving(self, context)
+
+
+class _Count:
+    """How far the node has fetched and been read. Others may hold this without holding the node."""
+
+    def __init__(self, position: int) -> None:
+        self.fetched = self.read = position
+
+
+class _Serving(Node):
+    """Numbers this consumer's elements consecutively. It connects when it is first read.
+
+    Where the user gets them one to one, the numbers start at the job's own position, and the
+    user's count says what was delivered. Otherwise later ops keep state of their own, which
+    ties the state to the number of ranks.
+    """
+
+    def __init__(self, op: Served, context: Context) -> None:
+        self._op = op
+        self._context = context
+        self._direct = context.run.root.feed is op and context.outer is None
+        self._start = context.run.start if self._direct else State()
+        self._first = self._start.position
+        self._count = count = _Count(self._first)
+        self._delivered = context.run.delivered if self._direct else lambda: count.read
+        self._saved = (json.loads(self._start.detail or "null") or {}).get("lanes")
+        self._steps: Steps | None = None
+        self._record: PassRecord | None = None
+        self._reader: Reader | None = None
+        self._release: Any = lambda: None
+        self._ready: deque[tuple[Chunk, Json]] = deque()
+        self._ended = False
+
+    def _begin(self) -> Steps:
+        subscription, epoch = self._op.subscription, self._context.epoch
+        if self._steps is None:
+            self._steps = subscription.steps(subscription.origin(epoch, self._start))
+        if self._record is None:
+            delivered, first = self._delivered, self._first
+            self._record = PassRecord(epoch, self._steps, lambda: delivered() - first)
+            subscription.begin(self._record)
+        return self._steps
+
+    def _fetch(self) -> bool:
+        subscription, count, delivered = self._op.subscription, self._count, self._delivered
+        if self._reader is None:
+            steps = self._begin()
+            start = steps.origin + (count.fetched - self._first) * steps.count
+            self._reader = subscription.reader(
+                self._context.epoch, steps, start, self._saved, lambda: count.fetched - delivered()
+            )
+            self._release = weakref.finalize(self, subscription.release, self._reader)
+        while not self._ended:
+            segment = subscription.read(self._reader)
+            if segment is None:
+                self._ended = True
+                continue
+            # Counted at once, so that a queue hands these back if the next step is interrupted.
+            numbers = range(count.fetched, count.fetched + segment.count)
+            count.fetched = numbers.stop
+            subscription.read_ahead(self._reader, segment)
+            if elements := segment.elements:
+                if self._op.flagged:
+                    elements = _flagged(elements, segment.padded)
+                source = self._context.source_number(self._op)
+                self._ready.append((Chunk.from_source(source, numbers, elements), segment.saved))
+                return True
+        return False
+
+    def _head(self) -> Chunk | None:
+        return self._ready[0][0] if self._ready or self._fetch() else None
+
+    def pass_over(self, position: int) -> None:
+        count = self._count
+        while count.read < position and (head := self._head()):
+            passed = min(len(head), position - count.read)
+            self._saved = self._ready.popleft()[1]
+            if passed < len(head):
+                self._ready.appendleft((head[passed:], self._saved))
+            count.read += passed
+
+    def get(self, positions: Positions) -> Chunk:
+        parts = []
+        while len(positions):
+            self.pass_over(int(positions[0]))
+            if (head := self._head()) is None:
+                self._finish()
+                break
+            here, positions = split_at(positions, self._count.read + len(head))
+            parts.append(head.take(scale(here, 1, -self._count.read)))
+            self.pass_over(end_of(here))
+        return Chunk.join(parts)
+
+    def _finish(self) -> None:
+        if self._record is not None and not self._record.finished:
+            self._record.finished = True
+            self._op.subscription.joined().service.check_ranks(ask=True)
+
+    def size(self, cap: int) -> int:
+        while self._count.fetched < cap and self._fetch():
+            pass
+        return min(self._count.fetched, cap)
+
+    def at_hand(self) -> int:
+        return len(self._head() or ())
+
+    def save(self) -> Json:
+        subscription = self._op.subscription
+        return RankBookmark(
+            self._begin(),
+            self._first,
+            self._count.read,
+            self._reader.book.total if self._reader else None,
+            subscription.detail(self._ready[0][1] if self._ready else self._saved),
+            NO_QUEUE_STATE if subscription.options.mode == "queue" else "",
+        )
+
+    def load(self, state: Json) -> None:
+        subscription, steps = self._op.subscription, Steps(*state["steps"])
+        later = (op for op in walk(self._context.run.root) if op.served and op.inputs)
+        own = [op.name for op in later if not op.positional or op.name == "shuffle"]
+        if steps.count != subscription.options.count or (
+            own and steps.index != subscription.options.index
+        ):
+            raise StateError(
+                f"The state was saved by rank {steps.index} of {steps.count}, and the ops after "
+                f"distribute tie it to that {'rank' if own else 'number of ranks'}. For a state "
+                "that restores any ranks, use only map and prefetch after distribute."
+            )
+        if state["detail"]:
+            subscription.adopt_layout(Layout(*state["detail"]["layout"]))
+        self._release()
+        self._steps, self._reader, self._ended = subscription.steps(steps.origin), None, False
+        self._saved = state["detail"] and state["detail"]["lanes"]
+        self._count.fetched = self._count.read = state["position"]
+        self._ready.clear()
+
+
+def _flagged(elements: list[Any], padded: bool) -> list[Any]:
+    flags = [False] * (len(elements) - 1) + [padded]
+    return [pair[0] if type(pair[0]) is Failure else pair for pair in zip(elements, flags)]

@@ -1,0 +1,183 @@
+"""A worker: keeps its executors running, and tells the dispatcher about them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import platform
+import signal
+import time
+import uuid
+from collections import deque
+from typing import Any
+
+import grpc
+
+from feedline.pipeline.errors import ServiceError
+from feedline.protos.dispatcher_pb2 import Crash, ExecutorInfo, WorkerReport
+from feedline.transport import addresses, channels
+from feedline.transport.credentials import Key
+from feedline.worker import folders
+from feedline.worker.process import ExecutorProcess
+from feedline.worker.settings import DRAIN_SECONDS, Settings
+
+_log = logging.getLogger("feedline.worker")
+_REPORTED_CRASHES = 256
+_RETRY_SECONDS = 0.1
+_COMPLAINT_SECONDS = 30
+_FAILED_STARTS = 5
+_FROZEN_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, key: Key) -> None:
+        self._settings = settings
+        self._key = key
+        self._id = uuid.uuid4().hex[:12]
+        self._processes: set[ExecutorProcess] = set()
+        self._serving: dict[ExecutorProcess, str] = {}
+        self._crashes: deque[Crash] = deque(maxlen=_REPORTED_CRASHES)
+        self._changed = asyncio.Event()
+        self._child_ended = asyncio.Event()
+        self._draining = False
+
+    async def run(self) -> None:
+        """Returns after SIGINT, or after SIGTERM once the executors have answered their reads."""
+        loop, count = asyncio.get_running_loop(), self._settings.processes
+        stop: asyncio.Queue[int] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.put_nowait, number)
+        loop.add_signal_handler(signal.SIGCHLD, self._on_child)
+        keepers = [asyncio.create_task(self._keep()) for _ in range(count)]
+        stopping, attending = asyncio.create_task(stop.get()), asyncio.create_task(self._attend())
+        tasks: list[asyncio.Task[Any]] = [stopping, attending, *keepers]
+        try:
+            folders.sweep()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if [task.result() for task in done] == [signal.SIGTERM]:
+                _log.info("Draining")
+                self._draining = True
+                attending.cancel()
+                for process in self._processes:
+                    process.terminate()
+                await asyncio.wait(keepers, timeout=DRAIN_SECONDS + 1)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            folders.sweep()
+
+    def _on_child(self) -> None:
+        self._child_ended.set()
+        self._child_ended = asyncio.Event()
+
+    async def _keep(self) -> None:
+        """Runs one executor after another."""
+        failed_starts = 0
+        while not self._draining:
+            process, frozen, address = ExecutorProcess(self._settings), False, None
+            self._processes.add(process)
+            try:
+                if address := await process.address():
+                    self._serving[process] = address
+                    self._changed.set()
+                    frozen = await self._watch(process, address)
+            finally:
+                self._processes.remove(process)
+                self._serving.pop(process, None)
+                job, call = process.reap()
+            if call and not frozen:
+                self._crashes.append(Crash(executor=process.id, job=job, call=call))
+            self._changed.set()
+            if not self._draining:
+                why = "froze" if frozen else f"ended with code {process.exit_code()}"
+                _log.warning("Executor %d %s; starting another", process.pid, why)
+                folders.sweep()
+            failed_starts = 0 if address else failed_starts + 1
+            if failed_starts == _FAILED_STARTS:
+                raise ServiceError("Executors keep dying as they start. The log above says why.")
+
+    async def _watch(self, process: ExecutorProcess, address: str) -> bool:
+        """Waits until the executor ends or freezes, and returns whether it froze."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._settings.host, self._settings.host)
+        async with channels.connect(
+            addresses.join(host, addresses.split(address)[1]), self._key
+        ) as channel:
+            silence = asyncio.create_task(_until_silent(channel))
+            silence.add_done_callback(lambda _: self._on_child())
+            try:
+                while process.exit_code() is None and not silence.done():
+                    await self._child_ended.wait()
+            finally:
+                silence.cancel()
+        return process.exit_code() is None
+
+    def _report(self) -> WorkerReport:
+        host = addresses.this_host()
+        return WorkerReport(
+            id=self._id,
+            host=host,
+            pid=os.getpid(),
+            python=platform.python_version(),
+            tags=self._settings.tags,
+            executors=[
+                ExecutorInfo(id=process.id, address=address, pid=process.pid, host=host)
+                for process, address in self._serving.items()
+            ],
+            crashes=self._crashes,
+        )
+
+    async def _attend(self) -> None:
+        # Joining with all executors at once spares running jobs a round of moves for each.
+        while len(self._serving) < self._settings.processes:
+            self._changed.clear()
+            await self._changed.wait()
+        address, complain_at = self._settings.dispatcher, time.monotonic() + 1
+        async with channels.connect(address, self._key) as channel:
+            while True:
+                try:
+                    await self._stay(channels.dispatcher_stub(channel).Attend())
+                except grpc.aio.AioRpcError as error:
+                    if hopeless := channels.hopeless(error, address, self._key):
+                        raise hopeless from None
+                    if time.monotonic() > complain_at:
+                        complain_at = time.monotonic() + _COMPLAINT_SECONDS
+                        _log.warning(
+                            "Waiting for the dispatcher at %s: %s", address, channels.brief(error)
+                        )
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _stay(self, call: Any) -> None:
+        async def write() -> None:
+            with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                while True:
+                    self._changed.clear()
+                    await call.write(self._report())
+                    await self._changed.wait()
+
+        writing = asyncio.create_task(write())
+        try:
+            if await call.read() is not grpc.aio.EOF:
+                count, dispatcher = len(self._serving), self._settings.dispatcher
+                _log.info(
+                    "Worker %s ready with %d executors, joined %s", self._id, count, dispatcher
+                )
+                while await call.read() is not grpc.aio.EOF:
+                    pass
+        finally:
+            writing.cancel()
+            call.cancel()
+
+
+async def _until_silent(channel: grpc.aio.Channel) -> None:
+    """The channel's pings drop a frozen executor's connection, and it cannot make a new one."""
+    misses = 0
+    while misses < 2:  # The first may be this process's own doing, if it was frozen as well.
+        try:
+            async with asyncio.timeout(_FROZEN_SECONDS / 2):
+                await channel.channel_ready()
+        except TimeoutError:
+            misses += 1
+            continue
+        misses = 0
+        await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
