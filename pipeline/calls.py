@@ -49,6 +49,9 @@ class Caller:
         return keys.derive(self._context.key(self._op), "calls")
 
     def fail(self, error: BaseException, origin: Sequence[int]) -> Failure:
+        if isinstance(error, StopIteration):  # Raised from `next()`, it would end the user's loop.
+            cause, error = error, RuntimeError("A function raised StopIteration.")
+            error.__cause__ = cause
         note = f"Raised in {self._op.label}, on {self._context.record(origin)}."
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)

@@ -31,7 +31,9 @@ def stack(values: Sequence[Any], padding: Padding | None = None, path: str = "")
     """One value of the same structure whose leaves have a new first axis."""
     kinds = set(map(type, values))
     if kinds <= _PLAIN_NUMBERS:
-        return np.array(values)
+        numbers = np.array(values)
+        exact = float in kinds or numbers.dtype.kind != "f"  # Large integers may become floats.
+        return numbers if exact else np.array(values, object)
     if type(None) in kinds:
         return list(values)
     first = values[0]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from feedline.pipeline.checks import MAX_POSITION
-from feedline.pipeline.chunk import Chunk, Positions, compact
+from feedline.pipeline.chunk import Chunk, Positions, compact, end_of, split_at
 from feedline.pipeline.keys import Ints
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ Json: TypeAlias = Any
 
 
 class Node(ABC):
-    """Computes elements by position. On a stream, each `get` starts after the one before."""
+    """Computes elements by position. On a stream, each `get` starts after the last one's answer."""
 
     inputs: Sequence["Node"] = ()
 
@@ -52,6 +52,14 @@ class Node(ABC):
         """Goes back or forth to a saved state."""
         for node, own in zip(self.inputs, [state] if len(self.inputs) == 1 else state):
             node.load(own)
+
+
+def existing(node: Node, positions: Positions) -> Positions:
+    """The positions that `node` has. Asking first keeps its inputs from moving past its end."""
+    if not len(positions):
+        return positions
+    node.pass_over(int(positions[0]))
+    return split_at(positions, node.size(end_of(positions)))[0]
 
 
 def gather(node: Node, positions: Ints) -> Chunk:

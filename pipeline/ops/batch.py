@@ -8,10 +8,10 @@ import numpy as np
 
 from feedline.pipeline.calls import Caller
 from feedline.pipeline.checks import MAX_POSITION
-from feedline.pipeline.chunk import Chunk, Positions, as_array, failures_in, split_at
+from feedline.pipeline.chunk import Chunk, Positions, as_array, failures_in
 from feedline.pipeline.collate import Collate, Padding, stack
 from feedline.pipeline.context import Context
-from feedline.pipeline.op import Node, Unary
+from feedline.pipeline.op import Node, Unary, existing
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +43,8 @@ class _Batching(Node):
 
     def get(self, positions: Positions) -> Chunk:
         n = self._op.n
-        if self._op.length is not None and self._op.indexed:
-            positions = split_at(positions, self._op.length)[0]
+        if self._op.drop_remainder or self._op.indexed:
+            positions = existing(self, positions)
         chunk = self.inputs[0].get(self._rows(positions))
         elements = chunk.elements
         starts = range(0, self._op.length_from(len(elements)) * n, n)

@@ -148,7 +148,7 @@ class Sampled(Schedule):
         after = self._advance(place, which[:count], count)
         if count < turns:
             dry = (*place.dry, int(which[count]))
-            ended = self.stop_on_empty or len(dry) == np.count_nonzero(self._weights)
+            ended = self.stop_on_empty or len(dry) == len(self._weights)
             after = after._replace(turn=0, dry=dry, ended=ended)
         return Steps(which[:count], where[:count]), after
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.pipeline.chunk import SOURCE_BITS, Chunk, Positions, failures_in
 from feedline.pipeline.context import Context
-from feedline.pipeline.op import Combining, Node
+from feedline.pipeline.op import Combining, Node, existing
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +32,8 @@ class _Zipping(Node):
         self.inputs = inputs
 
     def get(self, positions: Positions) -> Chunk:
-        chunks = []
-        for node in self.inputs:
-            chunks.append(node.get(positions))
-            positions = positions[: len(chunks[-1])]
-        chunks = [chunk[: len(positions)] for chunk in chunks]
+        positions = existing(self, positions)
+        chunks = [node.get(positions) for node in self.inputs]
         tuples: list[Any] = list(zip(*(chunk.elements for chunk in chunks)))
         origins = chunks[0].origins.copy()
         for chunk in chunks:
