@@ -10,7 +10,6 @@ import numpy as np
 
 from feedline.pipeline import checks, recipes, trees
 from feedline.pipeline.collate import Collate, Padding, Table
-from feedline.pipeline.epochs import Epochs
 from feedline.pipeline.op import Op
 from feedline.pipeline.ops.batch import Batch
 from feedline.pipeline.ops.concatenate import Concatenate
@@ -25,9 +24,9 @@ from feedline.pipeline.ops.prefetch import Prefetch
 from feedline.pipeline.ops.repeat import NOTHING_TO_REPEAT, Repeat
 from feedline.pipeline.ops.shuffle import Shuffle
 from feedline.pipeline.ops.slice import Shard, Skip, Take
-from feedline.pipeline.ops.sources import Files, Indexable, Items, Range, Slices
+from feedline.pipeline.ops.sources import Indexable, Items, Range, Slices
 from feedline.pipeline.ops.zip import Zip
-from feedline.pipeline.paths import Pattern, find_files
+from feedline.pipeline.readers.sources import FileSources
 
 if TYPE_CHECKING:
     from feedline.client.loader import DataServiceDataset
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 _MAX_CYCLE_LENGTH = 65536
 
 
-class Dataset(Epochs):
+class Dataset(FileSources):
     """A pipeline. Ops return new datasets, and each pass over one is its next epoch."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,11 +87,6 @@ class Dataset(Epochs):
                 "from_tensor_slices a dict of columns."
             )
         return Dataset(Indexable(obj, len(obj)))
-
-    @staticmethod
-    def list_files(pattern: Pattern) -> Dataset:
-        """The sorted absolute paths that match one pattern or several. No match is an error."""
-        return Dataset(Files(find_files(pattern)))
 
     @staticmethod
     def from_generator(fn: Callable[[], Iterable[Any]]) -> Dataset:

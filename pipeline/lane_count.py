@@ -9,6 +9,7 @@ from feedline.pipeline.ops.interleave import Interleave
 from feedline.pipeline.ops.pack import Pack
 from feedline.pipeline.ops.repeat import Repeat
 from feedline.pipeline.ops.shuffle import Shuffle
+from feedline.pipeline.readers.reader import Reader
 
 DEFAULT_LANES = 64
 _SHUFFLED_ELEMENTS = 65536
@@ -34,6 +35,8 @@ def size_of(op: Op) -> Size:
         return Size(op.length, op.length)
     sizes = [size_of(upstream) for upstream in op.inputs] or [Size(1, _UNKNOWN_LENGTH)]
     pieces, elements = max(s.pieces for s in sizes), sum(s.elements for s in sizes)
+    if isinstance(op, Reader):
+        return Size(max(1, pieces), op.records)
     if isinstance(op, Interleave) and not isinstance(op.input, Windows):
         return Size(max(1, pieces // op.cycle_length), elements * _RECORDS_PER_PIECE)
     if isinstance(op, Batch):

@@ -1,0 +1,163 @@
+"""The methods of `Dataset` that start from files."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Self
+
+from feedline.pipeline.epochs import Epochs
+from feedline.pipeline.paths import Listing, Pattern, StorageOptions, find_files
+from feedline.pipeline.readers.delimited import Csv
+from feedline.pipeline.readers.format import MAX_RECORD_BYTES, Format
+from feedline.pipeline.readers.parquet import Parquet
+from feedline.pipeline.readers.reader import reader
+from feedline.pipeline.readers.tar import Tar
+from feedline.pipeline.readers.text import JsonLines, Text
+from feedline.pipeline.readers.tfrecord import TfRecord
+
+
+class FileSources(Epochs):
+    """Each takes local paths or fsspec URLs, as one pattern or several.
+
+    `shuffle` permutes the pieces of the files in each epoch. `storage_options` go to fsspec.
+    `compression` is "gzip", "zstd" or None; by default the file's extension says which.
+    """
+
+    @classmethod
+    def list_files(cls, pattern: Pattern, *, storage_options: StorageOptions = None) -> Self:
+        """The sorted absolute paths or URLs that match one pattern or several. None is an error.
+
+        Example: `Dataset.list_files("photos/**/*.jpg").shuffle().map(decode)`
+        """
+        return cls(Listing.of(pattern, storage_options))
+
+    @classmethod
+    def from_text(
+        cls,
+        pattern: Pattern,
+        *,
+        shuffle: bool = False,
+        storage_options: StorageOptions = None,
+        keep_blank_lines: bool = False,
+        encoding: str = "utf-8",
+        compression: str | None = "auto",
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> Self:
+        """Each line that is not blank, without its line break.
+
+        Example: `Dataset.from_text("books/*.txt.gz", shuffle=True).map(tokenize)`
+        """
+        form = Text(compression, max_record_bytes, encoding, bool(keep_blank_lines))
+        return cls._read(form, pattern, shuffle, storage_options)
+
+    @classmethod
+    def from_jsonl(
+        cls,
+        pattern: Pattern,
+        *,
+        shuffle: bool = False,
+        storage_options: StorageOptions = None,
+        encoding: str = "utf-8",
+        compression: str | None = "auto",
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> Self:
+        """The JSON value on each line.
+
+        Example: `Dataset.from_jsonl("s3://corpus/*.jsonl.zst").map(lambda row: row["text"])`
+        """
+        form = JsonLines(compression, max_record_bytes, encoding)
+        return cls._read(form, pattern, shuffle, storage_options)
+
+    @classmethod
+    def from_csv(
+        cls,
+        pattern: Pattern,
+        *,
+        shuffle: bool = False,
+        storage_options: StorageOptions = None,
+        delimiter: str | None = None,
+        quotechar: str | None = '"',
+        column_names: Iterable[str] | None = None,
+        skip_lines: int = 0,
+        quoted_newlines: bool = True,
+        encoding: str = "utf-8",
+        compression: str | None = "auto",
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> Self:
+        """A dict of strings for each row, named by the header, or by `column_names` if none.
+
+        The delimiter is the comma, semicolon, tab or bar that divides the header. `skip_lines`
+        come before the header. `quoted_newlines=False` promises that no field holds a line break,
+        which lets remote and very large files be cut into pieces.
+
+        Example: `Dataset.from_csv("labels.csv").map(lambda row: (row["path"], int(row["label"])))`
+        """
+        names = _names("column_names", column_names)
+        dialect = delimiter, quotechar, names, skip_lines, bool(quoted_newlines)
+        form = Csv(compression, max_record_bytes, encoding, *dialect)
+        return cls._read(form, pattern, shuffle, storage_options)
+
+    @classmethod
+    def from_parquet(
+        cls,
+        pattern: Pattern,
+        *,
+        shuffle: bool = False,
+        storage_options: StorageOptions = None,
+        columns: Iterable[str] | None = None,
+        compression: str | None = "auto",
+    ) -> Self:
+        """A dict of Python values for each row. Only `columns` are read, if they are given.
+
+        Example: `Dataset.from_parquet("clicks/*.parquet", columns=["user", "item"]).batch(512)`
+        """
+        form = Parquet(compression, _names("columns", columns))
+        return cls._read(form, pattern, shuffle, storage_options)
+
+    @classmethod
+    def from_tar(
+        cls,
+        pattern: Pattern,
+        *,
+        shuffle: bool = False,
+        storage_options: StorageOptions = None,
+        compression: str | None = "auto",
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> Self:
+        """WebDataset samples: `a.jpg` and `a.cls` give `{"__key__": "a", "jpg": ..., "cls": ...}`.
+
+        Example: `Dataset.from_tar("shards/*.tar", shuffle=True).map(lambda s: decode(s["jpg"]))`
+        """
+        return cls._read(Tar(compression, max_record_bytes), pattern, shuffle, storage_options)
+
+    @classmethod
+    def from_tfrecord(
+        cls,
+        pattern: Pattern,
+        *,
+        shuffle: bool = False,
+        storage_options: StorageOptions = None,
+        compression: str | None = "auto",
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> Self:
+        """The bytes of each record, with both its checksums verified.
+
+        Example: `Dataset.from_tfrecord("train-*").map(tf.train.Example.FromString)`
+        """
+        return cls._read(TfRecord(compression, max_record_bytes), pattern, shuffle, storage_options)
+
+    @classmethod
+    def _read(cls, form: Format, pattern: Pattern, shuffle: bool, options: StorageOptions) -> Self:
+        return cls(reader(find_files(pattern, options), form, bool(shuffle)))
+
+
+def _names(argument: str, given: Iterable[str] | None) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{argument} must be a list of one name or more, not {reprlib.repr(given)}."
+        )
+    if len(set(names)) < len(names):
+        raise ValueError(f"{argument} holds a name twice: {reprlib.repr(names)}.")
+    return tuple(map(str, names))
