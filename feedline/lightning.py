@@ -12,6 +12,7 @@ from feedline.pipeline.errors import StateError
 
 __all__ = ["Loader"]
 
+_KEYS = {"epoch", "batches", "ranks", "loader"}
 _REMEMBERED = 3
 """States kept: of the batch read ahead, of the one in a step, and of the last one trained on."""
 
@@ -56,6 +57,12 @@ class Loader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
+        # Lightning calls this once as a check, just before it decides whether to load a state.
+        if self._trainer.training:
+            _reopen_stopped_epoch(self._trainer.fit_loop)
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         # Lightning tells a sampler the epoch only after it has read ahead, so ask for it instead.
         self._loader.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
         if not self._trainer.training:
@@ -98,7 +105,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves the loader, and Lightning's counts with it, to a state. Lightning calls this."""
-        if state.keys() != {"epoch", "batches", "ranks", "loader"}:
+        if state.keys() != _KEYS:
             raise StateError(
                 "The checkpoint holds the state of another kind of loader. Load only its weights, "
                 "or resume from a checkpoint that was saved at the end of an epoch."
@@ -129,6 +136,14 @@ def _set_epochs(loop: Any, started: int, ended: int) -> None:
     for epochs in (loop.epoch_progress.total, loop.epoch_progress.current):
         epochs.ready = epochs.started = started
         epochs.processed = epochs.completed = ended
+
+
+def _reopen_stopped_epoch(loop: Any) -> None:
+    """Lightning would skip the rest of an epoch that `max_time` or `should_stop` ended."""
+    for state in loop._combined_loader_states_to_load:
+        if state.keys() == _KEYS and state["batches"]:
+            _set_epochs(loop, state["epoch"] + 1, state["epoch"])
+            loop.restarting = True
 
 
 def _start_epoch(loop: Any, epoch: int) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,3 +14,8 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     OMP_NUM_THREADS="1",
 )
+
+
+def pytest_collection_finish():
+    """Each run of the Trainer collects garbage, and would spend most of its time on the imports."""
+    gc.freeze()

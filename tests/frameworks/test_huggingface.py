@@ -10,6 +10,7 @@ from frameworks import toys
 from frameworks.huggingface_toy import new_trainer
 
 import feedline as fl
+import feedline.huggingface
 
 INLINE = {"address": "inline"}
 EXAMPLES = [{**toys.example(i, np.random.default_rng(i)), "unused": "text"} for i in range(7)]
@@ -97,6 +98,32 @@ def test_a_map_style_dataset_is_batched_as_the_arguments_say(tmp_path):
     assert run().model.seen == trainer.model.seen != run(data_seed=1).model.seen
     in_order = run(train_sampling_strategy="sequential", dataloader_drop_last=True)
     assert in_order.model.seen == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_real_model_and_collator_train_as_in_the_stock_trainer(small_address, tmp_path):
+    class Both(feedline.huggingface.Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.pad_token = tokenizer.eos_token
+    settings = {"num_train_epochs": 1, "per_device_train_batch_size": 2, "save_strategy": "no"}
+
+    def weights(kind, **extras):
+        torch.manual_seed(0)
+        # Dropout would differ, since a DataLoader draws from the trainer's generator.
+        no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+        config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, **no_dropout)
+        model = transformers.GPT2LMHeadModel(config)
+        args = transformers.Seq2SeqTrainingArguments(
+            str(tmp_path), train_sampling_strategy="sequential", use_cpu=True, **settings
+        )
+        examples = [{**tokenizer("a word " * n), "source": "test"} for n in range(1, 6)]
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        assert kind(model, args, collator, examples, **extras).train().global_step == 3
+        return model.lm_head.weight
+
+    served = weights(Both, loader_options={"address": small_address})
+    assert torch.equal(served, weights(transformers.Seq2SeqTrainer))
 
 
 def test_a_checkpoint_without_a_position_needs_ignore_data_skip(tmp_path):

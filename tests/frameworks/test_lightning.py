@@ -92,6 +92,23 @@ def test_a_run_that_max_steps_cut_short_goes_on_inside_its_epoch(kind, tmp_path)
 
 
 @both_kinds
+@pytest.mark.parametrize("make", [Model, Validating])
+def test_a_run_told_to_stop_goes_on_inside_its_epoch(kind, make, tmp_path):
+    dataset, saver = toys.batches(kind), SaveEverywhere(tmp_path)
+    # This is how max_time and early stopping end a run.
+    stop = lightning.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: setattr(
+            trainer, "should_stop", trainer.global_step == 2
+        )
+    )
+    stopped = fit(dataset, model=make(), max_epochs=2, callbacks=[stop, saver])
+    checkpoint, done = saver.saved[-1]
+    assert done == 2 and stopped.current_epoch == 1
+    resumed = fit(dataset, checkpoint, model=make(), max_epochs=2)
+    assert resumed.seen == toys.flat(toys.epochs(dataset, 2))[done:]
+
+
+@both_kinds
 @pytest.mark.parametrize("failing", [4, 6])
 def test_a_step_that_raised_is_taken_again(kind, failing, tmp_path):
     class Failing(Model):

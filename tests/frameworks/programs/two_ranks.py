@@ -1,5 +1,6 @@
 """Trains under torchrun: `FRAMEWORK FOLDER RUN...`, where a run is unbroken, killed or resumed."""
 
+import gc
 import json
 import os
 import signal
@@ -105,6 +106,7 @@ def with_huggingface(run, folder, options):
 
 
 if __name__ == "__main__":
+    gc.disable()  # It takes a fifth of the time of the imports that follow.
     framework, folder, *runs = sys.argv[1:]
     for run in runs:
         checkpoints = Path(folder, "unbroken" if run == "unbroken" else "broken")
