@@ -16,6 +16,9 @@ PACKAGES = {
     "grain": "grain",
     "ray": "ray",
     "tf.data": "tensorflow",
+    "datasets": "datasets",
+    "webdataset": "webdataset",
+    "python": "csv",
 }
 
 

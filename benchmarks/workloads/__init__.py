@@ -7,6 +7,7 @@ from workloads import (
     large_batches,
     next_epoch,
     ops,
+    readers,
     resume,
     scaling,
     shared_job,
@@ -28,5 +29,6 @@ _MODULES = [
     coordinated_reads,
     resume,
     slow_worker,
+    readers,
 ]
 WORKLOADS = {workload.name: workload for module in _MODULES for workload in module.WORKLOADS}

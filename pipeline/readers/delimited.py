@@ -138,10 +138,15 @@ class Csv(Textual):
 
     def _one_to_a_line(self, text: list[str], header: _Header) -> list[list[str]] | None:
         """The rows if each line is a good one, which takes no loop in Python."""
-        try:
-            rows = list(self._reader(text, header.delimiter))
-        except csv.Error:
-            return None
+        whole = "".join(text)
+        if len(header.names) > 1 and not (self.quotechar and self.quotechar in whole):
+            bare = map(str.rstrip, text, repeat("\r\n"))
+            rows = list(map(str.split, bare, repeat(header.delimiter)))
+        else:
+            try:
+                rows = list(self._reader(text, header.delimiter))
+            except csv.Error:
+                return None
         return (
             rows if len(rows) == len(text) and set(map(len, rows)) == {len(header.names)} else None
         )
@@ -191,7 +196,7 @@ class Csv(Textual):
 
     def _header(self, file: File, check: Check) -> _Header | Failure | None:
         """None if the file has no lines to read."""
-        lines = Lines(self, Piece(file), None, check, keepends=True, read_ahead=False)
+        lines = Lines(self, Piece(file), None, check, keepends=True, glancing=True)
         runs = self._first_runs(lines)
         if not runs:
             return None
@@ -239,16 +244,15 @@ class Csv(Textual):
 
     def _delimiter(self, text: list[str]) -> str:
         """The one that divides the first line, with the next lines to settle a doubt."""
-        widths = {each: self._widths(text, each) for each in _DELIMITERS}
-        dividing = [each for each in _DELIMITERS if widths[each][0] > 1]
+        dividing = [each for each in _DELIMITERS if next(self._widths(text, each), 0) > 1]
         if len(dividing) > 1:
-            steady = [each for each in dividing if len(set(widths[each])) == 1]
+            steady = [each for each in dividing if len(set(self._widths(text, each))) == 1]
             if len(steady) != 1:
                 options = " or ".join(map(repr, steady or dividing))
                 raise _HeaderError(f"the delimiter could be {options}. Pass delimiter")
             return steady[0]
         for each in () if dividing else _DELIMITERS:
-            below = widths[each][1:]
+            below = list(self._widths(text, each))[1:]
             if (
                 2 * sum(width > 1 for width in below) > len(below) > 1
                 and below[-1] == below[-2] > 1
@@ -259,17 +263,13 @@ class Csv(Textual):
                 )
         return dividing[0] if dividing else ","
 
-    def _widths(self, text: list[str], delimiter: str) -> list[int]:
+    def _widths(self, text: list[str], delimiter: str) -> Iterator[int]:
         """The number of fields in each record, up to the first that makes no sense."""
-        if not any(delimiter in line for line in text):
-            return [1]
-        widths = []
         for start, _, row in self._rows(text, delimiter, last=True):
             if isinstance(row, str):
                 break
             if len(row) > 1 or text[start].strip():
-                widths.append(len(row))
-        return widths or [0]
+                yield len(row)
 
 
 def _joined(runs: list[Run]) -> tuple[list[str], dict[int, str]]:
@@ -281,6 +281,6 @@ def _after(runs: list[Run], count: int) -> list[Run]:
     """The runs without their first `count` lines."""
     for index, run in enumerate(runs):
         if count < len(run.lines):
-            return [run.after(count) if count else run, *runs[index + 1 :]]
+            return [run.after(count), *runs[index + 1 :]]
         count -= len(run.lines)
     return []

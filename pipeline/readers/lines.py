@@ -30,6 +30,7 @@ MAX_COUNTED_BYTES = 1 << 30
 """A piece that starts deeper in its file than this does not read the rest to number its lines."""
 
 _COUNTED_AT_ONCE = 4 << 20
+_GLANCE_BYTES = 4096
 _BREAK = re.compile(rb"\r\n?|\n")
 
 
@@ -77,13 +78,18 @@ class Run(NamedTuple):
     """By number. Such a line holds a placeholder."""
 
     def after(self, count: int) -> "Run":
+        if not count:
+            return self
         size = sum(map(len, self.data.splitlines(keepends=True)[:count]))
         rest = self.data[size:], self.lines[count:]
         return Run(self.offset + size, self.number + count, *rest, self.problems)
 
 
 class Lines:
-    """A mark is a line's offset, and its number if that is known."""
+    """A mark is a line's offset, and its number if that is known.
+
+    `glancing` says that only the first few lines are wanted.
+    """
 
     def __init__(
         self,
@@ -92,11 +98,11 @@ class Lines:
         mark: Json,
         check: Check,
         keepends: bool = False,
-        read_ahead: bool = True,
+        glancing: bool = False,
     ) -> None:
         self._form, self._piece, self._check, self._keepends = form, piece, check, keepends
         self._encoding = "utf-8" if form.wide else form.encoding
-        self._ahead = piece if read_ahead else piece._replace(end=0)
+        self._glancing = glancing
         self._resumed = mark is not None
         # The line that holds the byte before a piece belongs to an earlier piece.
         self._start, self._first = mark or ([piece.start - 1, None] if piece.start else [0, 1])
@@ -159,10 +165,12 @@ class Lines:
             self._piece.end or MAX_POSITION,
             self._form.max_record_bytes,
         )
-        opened, held = self._form.open(self._ahead, self._check), bytearray()
+        ahead = self._piece._replace(end=0) if self._glancing else self._piece
+        opened, held = self._form.open(ahead, self._check), bytearray()
+        most = min(BLOCK_BYTES, limit, _GLANCE_BYTES if self._glancing else limit)
         try:
             opened.seek(offset)
-            while offset < end and (data := _read(opened, min(BLOCK_BYTES, limit))):
+            while offset < end and (data := _read(opened, most)):
                 last = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
                 first = _BREAK.search(data) if last else None
                 if not skipping and len(held) + (first.start() if first else len(data)) > limit:

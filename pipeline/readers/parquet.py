@@ -5,12 +5,13 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
+from feedline.pipeline.chunk import Failure
 from feedline.pipeline.op import Json
 from feedline.pipeline.readers.compression import DamageError
 from feedline.pipeline.readers.extras import require
@@ -31,6 +32,7 @@ class Parquet(Format):
     typical_bytes = 100
 
     columns: tuple[str, ...] | None
+    batch_size: int | None
 
     def require_packages(self, files: Sequence[File]) -> None:
         require("pyarrow.parquet")
@@ -95,36 +97,53 @@ class Parquet(Format):
     def _group(self, file: File, parquet: Any, group: int, skipped: int) -> Blocks:
         metadata = parquet.metadata.row_group(group)
         fitting = _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)
-        size = max(1, min(_BATCH_ROWS, fitting))
+        step = self.batch_size or 1
+        size = max(1, min(_BATCH_ROWS, fitting) // step) * step
         columns = self.columns and list(self.columns)
         index = skipped
         try:
             batches = parquet.iter_batches(size, [group], columns, use_threads=False)
             for batch in islice(batches, skipped, None):
                 chosen = batch.select(columns) if columns else batch
-                yield [group, index], list(_rows(file, chosen, group, index * size))
+                yield [group, index], self._records(file, chosen, group, index * size)
                 index += 1
         except _corruption() as error:
             problem = f"the rest of the row group is corrupt ({str(error).strip()})"
-            yield (
-                [group, index],
-                [bad_record(file, f"row group {group}, row {index * size}", problem)],
-            )
+            yield [group, index], [_bad_row(file, group, index * size, problem)]
+
+    def _records(self, file: File, batch: Any, group: int, first: int) -> list[Any]:
+        step = self.batch_size or 1
+        try:
+            return _batches(batch, step) if self.batch_size else list(batch.to_pylist())
+        except (ValueError, OverflowError) as error:
+            if len(batch) <= step:
+                return [_bad_row(file, group, first, f"a value has no form in Python ({error})")]
+        starts = range(0, len(batch), step)
+        return [self._records(file, batch.slice(i, step), group, first + i)[0] for i in starts]
+
+
+def _batches(batch: Any, size: int) -> list[dict[str, Any]]:
+    types = require("pyarrow").types
+    starts = range(0, len(batch), size)
+    batches: list[dict[str, Any]] = [{} for _ in starts]
+    for name, column in zip(batch.schema.names, batch.columns):
+        kind = column.type
+        numbers = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+        whole = numbers and not column.null_count
+        values = column.to_numpy(zero_copy_only=False) if whole else column.to_pylist()
+        for each, start in zip(batches, starts):
+            part = values[start : start + size]
+            if numbers and not whole and None not in part:
+                part = column.slice(start, size).to_numpy(zero_copy_only=False)
+            each[name] = part.copy()
+    return batches
+
+
+def _bad_row(file: File, group: int, row: int, problem: str) -> Failure:
+    return bad_record(file, f"row group {group}, row {row}", problem)
 
 
 def _corruption() -> tuple[type[Exception], ...]:
     """Storage errors are ServiceError by now, so an OSError is pyarrow's word for bad data."""
     arrow = require("pyarrow")
     return arrow.ArrowInvalid, arrow.ArrowNotImplementedError, OSError, UnicodeError, DamageError
-
-
-def _rows(file: File, batch: Any, group: int, first: int) -> Iterator[Any]:
-    try:
-        yield from batch.to_pylist()
-    except (ValueError, OverflowError) as error:
-        if len(batch) == 1:
-            where = f"row group {group}, row {first}"
-            yield bad_record(file, where, f"a value has no form in Python ({error})")
-        else:
-            for row in range(len(batch)):
-                yield from _rows(file, batch.slice(row, 1), group, first + row)

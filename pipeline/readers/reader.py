@@ -19,16 +19,20 @@ from feedline.pipeline.readers.format import Blocks, Format, Piece
 from feedline.pipeline.readers.store import File
 from feedline.pipeline.stream import Stream
 
-PIECES = 256
-"""What fewer files are cut into: several for each lane, so that the lanes end together."""
-
 MIN_PIECE_BYTES = 32 << 10
+_CHEAP_PIECE_BYTES = 1 << 20
+"""From this size, opening a piece costs next to nothing beside reading it."""
+
+_FEW_PIECES, _MANY_PIECES = 64, 256
+"""One for each lane, or where they are cheap several, so that the lanes end together."""
 
 
 def reader(files: Sequence[File], form: Format, shuffle: bool) -> Op:
     form.require_packages(files)
     total = sum(file.size for file in files)
-    step = max(MIN_PIECE_BYTES, total // PIECES)
+    step = max(
+        MIN_PIECE_BYTES, min(total // _FEW_PIECES, _CHEAP_PIECE_BYTES), total // _MANY_PIECES
+    )
     large = [file for file in files if file.size >= 2 * step]
     cuts = dict(zip(large, form.cuts(large, step)))
     pieces = tuple(
@@ -130,8 +134,7 @@ class _Reading(Stream):
                 return None
             self._first += len(self._block)
             self._from, self._block = block
-        start = self._next - self._first
-        records = self._block[start : start + count]
+        records = self._block[self._next - self._first :]  # All of it, as the work is done.
         self._next += len(records)
         return Chunk.from_source(0, range(self._next - len(records), self._next), records)
 

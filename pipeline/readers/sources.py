@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import Self
 
+from feedline.pipeline import checks
 from feedline.pipeline.epochs import Epochs
 from feedline.pipeline.paths import Listing, Pattern, StorageOptions, find_files
 from feedline.pipeline.readers.delimited import Csv
@@ -104,13 +105,18 @@ class FileSources(Epochs):
         shuffle: bool = False,
         storage_options: StorageOptions = None,
         columns: Iterable[str] | None = None,
+        batch_size: int | None = None,
         compression: str | None = "auto",
     ) -> Self:
         """A dict of Python values for each row. Only `columns` are read, if they are given.
 
+        With `batch_size` it gives dicts of columns without making rows first, which is much quicker
+        than `batch`. The last batch of each row group may be short.
+
         Example: `Dataset.from_parquet("clicks/*.parquet", columns=["user", "item"]).batch(512)`
         """
-        form = Parquet(compression, _names("columns", columns))
+        size = checks.optional_integer("batch_size", batch_size, 1)
+        form = Parquet(compression, _names("columns", columns), size)
         return cls._read(form, pattern, shuffle, storage_options)
 
     @classmethod

@@ -72,3 +72,23 @@ def test_a_value_that_python_cannot_hold_fails_alone(tmp_path):
     pq.write_table(pa.table({"day": pa.array([0, 2**30, 1], pa.date32())}), tmp_path / "a")
     good, (message,) = good_and_bad(read("parquet", tmp_path / "a"))
     assert [row["day"].day for row in good] == [1, 2] and "row group 0, row 1: " in message
+
+
+def test_batches_come_straight_from_the_columns(tmp_path, small_pieces):
+    columns = {
+        "x": pa.array(range(8), pa.float32()),
+        "gap": [0, None, *range(2, 8)],
+        "text": list("abcdefgh"),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a", row_group_size=5)
+    batches = restored_everywhere(lambda: read("parquet", tmp_path / "a", batch_size=2))
+    assert [batch["x"] for batch in batches] == [[0, 1], [2, 3], [4], [5, 6], [7]]
+    assert batches[0] == {"x": [0, 1], "gap": [0, None], "text": ["a", "b"]}
+
+
+def test_a_batch_holds_numbers_as_writable_arrays_unless_it_has_a_null(tmp_path):
+    columns = {"x": pa.array(range(4), pa.float32()), "gap": [0, None, 2, 3]}
+    pq.write_table(pa.table(columns), tmp_path / "a")
+    first, second = read("parquet", tmp_path / "a", batch_size=2)
+    assert first["x"].dtype == "float32" and first["x"].flags.writeable
+    assert first["gap"] == [0, None] and second["gap"].dtype == "int64"

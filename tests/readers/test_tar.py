@@ -23,9 +23,10 @@ def archive(*members):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("dialect", ["GNU", "PAX"])
-def test_samples_are_those_that_webdataset_reads(tmp_path, small_pieces, dialect):
-    samples = [{"__key__": f"{'é' * 90}/{i}", "JPG": WHOLE, "a.b": b""} for i in range(4)]
+@pytest.mark.parametrize("dialect", ["USTAR", "GNU", "PAX"])
+@pytest.mark.parametrize("folder", ["é", "é" * 60, "x" * 94])
+def test_samples_are_those_that_webdataset_reads(tmp_path, small_pieces, dialect, folder):
+    samples = [{"__key__": f"{folder}/{i}", "JPG": WHOLE, "a.b": b""} for i in range(4)]
     data = tar_bytes(samples, format=dialect, mtime=0.5)
     files = webdataset.tariterators.tar_file_expander([{"url": "", "stream": io.BytesIO(data)}])
     theirs = list(webdataset.tariterators.group_by_keys(files))
