@@ -1,6 +1,5 @@
 """Finding the files that a pattern names, on this machine or by URL."""
 
-import contextlib
 import glob
 import os
 import re
@@ -17,7 +16,6 @@ Pattern = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
-_LOCAL = Store()
 
 
 def find_files(pattern: Pattern, storage_options: StorageOptions = None) -> tuple[File, ...]:
@@ -45,7 +43,8 @@ def _local(pattern: str) -> list[File]:
     paths = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
     if not paths:
         raise _no_match(path, f" (from {os.getcwd()})", os.path.isdir(path))
-    return [File(each, os.path.getsize(each), _LOCAL, each) for each in paths]
+    store = Store()
+    return [File(each, os.path.getsize(each), store, each) for each in paths]
 
 
 def _remote(url: str, options: StorageOptions) -> list[File]:
@@ -74,10 +73,14 @@ def _remote(url: str, options: StorageOptions) -> list[File]:
 def _list(store: Store) -> tuple[Any, str, dict[str, Any]]:
     system, path = store.connect()
     system.invalidate_cache()
-    entries: dict[str, Any] = {}
-    with contextlib.suppress(FileNotFoundError):
-        entries = system.glob(path, detail=True) or {path: system.info(path)}
-    return system, path, entries
+    try:
+        return system, path, system.glob(path, detail=True) or {path: system.info(path)}
+    except FileNotFoundError as error:
+        # Over HTTP, fsspec calls every failure a missing file.
+        cause = error.__cause__
+        if cause and "aiohttp" in type(cause).__module__ and getattr(cause, "status", 0) != 404:
+            raise cause from None
+        return system, path, {}
 
 
 def _no_match(pattern: str, where: str, is_folder: bool) -> FileNotFoundError:

@@ -25,7 +25,6 @@ _SIGNATURES = {
     b"\xff\xfe": 'UTF-16 text: pass encoding="utf-16"',
     b"\xfe\xff": 'UTF-16 text: pass encoding="utf-16"',
 }
-SIGNATURE_BYTES = max(map(len, _SIGNATURES))
 
 
 class DamageError(Exception):

@@ -75,7 +75,8 @@ class Csv(Textual):
         opened = self.open(Piece(file), lambda: None)
         opened.seek(header.mark[0])
         wanted = even_cuts(file.size, step)
-        return quotes.record_starts(opened, wanted, header.delimiter, self.quotechar or "")
+        starts = quotes.record_starts(opened, wanted, header.delimiter, self.quotechar or "")
+        return [start for start in starts if start < file.size]
 
     def blocks(self, piece: Piece, mark: Json, check: Check) -> Blocks:
         header = self._header(piece.file, check)
@@ -129,7 +130,8 @@ class Csv(Textual):
                 records.append(dict(zip(names, row)))
             elif text[start].strip():
                 problem = (
-                    f"the record has {len(row)} fields, not the {len(names)} of "
+                    f"the record has {len(row)} field{'s' * (len(row) != 1)}, not the "
+                    f"{len(names)} of "
                     f"{reprlib.repr(list(names))}. Quote any field that holds "
                     f"{header.delimiter!r}, or pass skip_lines if those are not the columns"
                 )
@@ -202,7 +204,7 @@ class Csv(Textual):
             return None
         (text, problems), number = _joined(runs), runs[0].number
         try:
-            if number in problems and (self.column_names is None or not runs[0].data):
+            if number in problems and self.column_names is None:
                 raise _HeaderError(problems[number])
             delimiter = self.delimiter or self._delimiter(text[:_SAMPLED_LINES])
             if self.column_names is not None:

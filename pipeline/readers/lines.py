@@ -13,8 +13,7 @@ from typing import NamedTuple
 from feedline.pipeline.checks import MAX_POSITION
 from feedline.pipeline.chunk import Failure
 from feedline.pipeline.op import Json
-from feedline.pipeline.readers import compression
-from feedline.pipeline.readers.compression import DamageError, Sequential
+from feedline.pipeline.readers.compression import DamageError, Sequential, mistaken_for
 from feedline.pipeline.readers.format import (
     BLOCK_BYTES,
     Check,
@@ -120,23 +119,19 @@ class Lines:
 
     def __iter__(self) -> Iterator[Run]:
         skipping = bool(self._piece.start) and not self._resumed
-        if not self._start or skipping:
-            if mistake := self._mistake():
-                if not skipping:
-                    yield self._run(0, 0, mistake)
-                return
+        head = self._piece._replace(end=0)
+        opened = self._form.open(head if self._glancing else self._piece, self._check)
+        # Bytes of another kind would pass for lines here and there, so every piece looks.
+        if skipping and _mistake(self._form.open(head, self._check)):
+            return
+        if not self._start and (mistake := _mistake(opened)):
+            yield self._run(0, 0, mistake)
+            return
         number = int(skipping)
-        for offset, data in self._whole_lines(skipping):
+        for offset, data in self._whole_lines(opened, skipping):
             run = self._run(offset, number, data)
             number += len(run.lines)
             yield run
-
-    def _mistake(self) -> str:
-        """Bytes of another kind would pass for lines here and there, so every piece looks."""
-        with contextlib.suppress(DamageError):
-            head = self._form.open(Piece(self._piece.file, 0, 0), self._check)
-            return compression.mistaken_for(head.read(compression.SIGNATURE_BYTES))
-        return ""
 
     def _run(self, offset: int, number: int, data: bytes | str) -> Run:
         if isinstance(data, str):
@@ -158,15 +153,16 @@ class Lines:
                 lines.append(error.object.decode("latin-1"))  # Keeps a CSV record's quotes.
         return Run(offset, number, data, lines, problems)
 
-    def _whole_lines(self, skipping: bool) -> Iterator[tuple[int, bytes | str]]:
+    def _whole_lines(
+        self, opened: io.BufferedReader, skipping: bool
+    ) -> Iterator[tuple[int, bytes | str]]:
         """Offsets, each with some whole lines or with what is wrong with one."""
         offset, end, limit = (
             self._start,
             self._piece.end or MAX_POSITION,
             self._form.max_record_bytes,
         )
-        ahead = self._piece._replace(end=0) if self._glancing else self._piece
-        opened, held = self._form.open(ahead, self._check), bytearray()
+        held = bytearray()
         most = min(BLOCK_BYTES, limit, _GLANCE_BYTES if self._glancing else limit)
         try:
             opened.seek(offset)
@@ -191,6 +187,12 @@ class Lines:
                 yield offset, bytes(held)
         except DamageError as error:
             yield offset, str(error)
+
+
+def _mistake(opened: io.BufferedReader) -> str:
+    with contextlib.suppress(DamageError):  # The next read raises it again.
+        return mistaken_for(opened.peek(1))
+    return ""
 
 
 def _read(opened: io.BufferedReader, most: int) -> bytes:

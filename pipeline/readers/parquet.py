@@ -15,13 +15,21 @@ from feedline.pipeline.chunk import Failure
 from feedline.pipeline.op import Json
 from feedline.pipeline.readers.compression import DamageError
 from feedline.pipeline.readers.extras import require
-from feedline.pipeline.readers.format import Blocks, Check, Format, Piece, bad_record, even_cuts
+from feedline.pipeline.readers.format import (
+    BLOCK_BYTES,
+    Blocks,
+    Check,
+    Format,
+    Piece,
+    bad_record,
+    even_cuts,
+)
 from feedline.pipeline.readers.raw import Raw
 from feedline.pipeline.readers.store import File
 
 _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 1024
-_BUFFER_BYTES = 1 << 20
+_REMOTE_BUFFER_BYTES = 1 << 20
 _FOOTERS_AT_ONCE = 16
 
 
@@ -63,7 +71,7 @@ class Parquet(Format):
                     return
                 parquet = require("pyarrow.parquet").ParquetFile(
                     source,
-                    buffer_size=_BUFFER_BYTES,
+                    buffer_size=BLOCK_BYTES if piece.file.store.local else _REMOTE_BUFFER_BYTES,
                     pre_buffer=False,
                     page_checksum_verification=True,
                 )

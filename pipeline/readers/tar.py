@@ -3,6 +3,7 @@
 import io
 import re
 import tarfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -135,13 +136,14 @@ def _record(piece: Piece, members: list[_Member]) -> dict[str, Any] | Failure:
 
 
 def _plain_header(block: bytes) -> tarfile.TarInfo | None:
-    """A sound header of a plain file with a short name, in a fifth of the time tarfile takes."""
+    """A sound header of a plain file with a short name, far quicker than tarfile reads it."""
     found = _PLAIN_HEADER.fullmatch(block)
     if found is None:
         return None
     name, size, checksum = found.groups()
-    # The checksum counts its own eight bytes as spaces.
-    if int(checksum, 8) != sum(block.replace(b"\0", b"")) - sum(block[148:156]) + 8 * ord(" "):
+    # Adler's low half is a quick sum of the bytes, exact below 65,521; tarfile has the rest.
+    total = zlib.adler32(block, 0) & 0xFFFF
+    if int(checksum, 8) != total - sum(block[148:156]) + 8 * ord(" "):
         return None
     info = tarfile.TarInfo(name.partition(b"\0")[0].decode(errors="surrogateescape"))
     info.size = int(size, 8)

@@ -79,7 +79,7 @@ def test_a_file_too_large_to_scan_is_cut_only_on_a_promise(tmp_path, small_piece
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ("x", "has 1 fields, not the 2"),
+        ("x", "has 1 field, not the 2"),
         ("x,y,z", "has 3 fields, not the 2"),
         ('x,"open', "a quoted field is not closed"),
         ('"x"y,z', "quotechar=None"),

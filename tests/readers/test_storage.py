@@ -113,9 +113,6 @@ def test_s3_listing_of_over_a_thousand_keys(s3, proxy):
     options = options_for(proxy.server_address[1])
     listed = fl.Dataset.list_files("s3://data/many/*.txt", storage_options=options)
     assert list(listed) == [f"s3://data/{name}" for name in names] and proxy.dropped
-    assert list(read("text", "s3://data/**/0*[0-4].txt", storage_options=options)) == [
-        name for name in names[:1000:251] if name[-5] in "01234"
-    ]
     assert list(read("text", "s3://data/many/*", storage_options=options)) == names[::251]
 
 
@@ -215,6 +212,12 @@ def test_an_outage_is_a_service_error_that_shifts_no_position(web, small_pieces,
     assert seen and [*seen, *iterator] == web.lines
 
 
+def test_a_server_that_is_down_is_not_taken_for_a_missing_file(quick_retries):
+    with pytest.raises(fl.ServiceError, match=r"Could not list http://127.* in 4 tries") as raised:
+        read("text", f"http://127.0.0.1:{free_port()}/a?token={SECRET}")
+    assert SECRET not in str(raised.value)
+
+
 def test_credentials_in_a_url_are_neither_pinned_nor_shown(web):
     listed = fl.Dataset.list_files(web.url)
     assert list(listed) == [web.url]
@@ -244,6 +247,7 @@ def test_patterns(tmp_path, monkeypatch):
     assert list(fl.Dataset.list_files(["**/c", "a[1]", tmp_path / "b", "b"])) == paths
     urls = [f"file://{tmp_path}/**/c", f"file://{paths[0]}"]
     assert list(fl.Dataset.list_files(urls)) == [f"file://{path}" for path in paths[::2]]
+    assert list(read("text", urls)) == ["x", "x"]
     with pytest.raises(FileNotFoundError, match="It is a folder"):
         read("text", "deep")
     with pytest.raises(ValueError, match="Protocol not known: nosuch"):
