@@ -58,7 +58,7 @@ class Reader:
         self.book = book
         self._supply = supply
         self._steps = steps
-        self._share = share
+        self.share = share
         self._pieces = Pieces(supply, epoch, book)
         self._planned: deque[Segment] = deque()
         self._unplanned: deque[range] = deque()
@@ -76,7 +76,7 @@ class Reader:
         segment, ahead = self._supply.flow.sizes(
             service.executors, width, self.book.layout.block_length
         )
-        limit = self._share.limit(ahead, service.executors)
+        limit = self.share.limit(ahead, service.executors)
         if limit < ahead:
             segment = max(1, min(segment, limit // (2 * service.executors)))
         return segment, limit
@@ -98,7 +98,7 @@ class Reader:
         while self._ahead + size <= ahead or (ahead > 0 and not self._planned):
             if not self._unplanned:
                 steps = max(1, (ahead - self._ahead) // size) * size
-                self._unplanned += self._share.more(steps, self.book.total, self._unread())
+                self._unplanned += self.share.more(steps, self.book.total, urgent=not self._planned)
                 if not self._unplanned:
                     self._exhausted = True
                     break
@@ -109,9 +109,6 @@ class Reader:
             if span:
                 self._plan(span[:cut])
         self._pieces.send()
-
-    def _unread(self) -> list[range]:
-        return [*(segment.span for segment in self._planned), *self._unplanned]
 
     def _plan(self, span: range) -> None:
         mine, pad = self._steps.mine(span)
@@ -159,7 +156,7 @@ class Reader:
         self._planned.popleft()
         self._ahead -= -(-len(segment.span) // self._steps.count)
         self._position = segment.span.stop
-        self._share.handed(segment.span)
+        self.share.handed(segment.span)
         segment.saved = self.book.saved(segment.span)
         one = len(self.book.lanes) == 1
         self._pieces.forget([self._position] if one else self.book.order.counts(self._position))
@@ -178,6 +175,6 @@ class Reader:
 
     def close(self) -> None:
         self._pieces.cancel()
-        self._share.close(self._unread())
+        self.share.close()
         self._planned.clear()
         self._unplanned.clear()

@@ -108,28 +108,26 @@ class _Serving(Node):
         if self._record is None:
             delivered, first = self._delivered, self._first
             self._record = PassRecord(epoch, self._steps, lambda: delivered() - first)
+            weakref.finalize(self, self._record.freeze)
             subscription.begin(self._record)
         return self._steps
 
     def _fetch(self) -> bool:
         subscription, count, delivered = self._op.subscription, self._count, self._delivered
         if self._reader is None:
-            steps = self._begin()
+            steps, before = self._begin(), count.fetched
             start = steps.origin + (count.fetched - self._first) * steps.count
             self._reader = subscription.reader(
-                self._context.epoch, steps, start, self._saved, lambda: count.fetched - delivered()
+                self._context.epoch, steps, start, self._saved, lambda: delivered() - before
             )
             self._release = weakref.finalize(self, subscription.release, self._reader)
         while not self._ended:
             segment = subscription.read(self._reader)
             if segment is None:
                 self._ended = True
-                continue
-            # Counted at once, so that a queue hands these back if the next step is interrupted.
-            numbers = range(count.fetched, count.fetched + segment.count)
-            count.fetched = numbers.stop
-            subscription.read_ahead(self._reader, segment)
-            if elements := segment.elements:
+            elif elements := segment.elements:
+                numbers = range(count.fetched, count.fetched + len(elements))
+                count.fetched = numbers.stop
                 if self._op.flagged:
                     elements = _flagged(elements, segment.padded)
                 source = self._context.source_number(self._op)

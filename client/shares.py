@@ -1,12 +1,17 @@
 """Which of a job's positions a consumer takes: a rank's turn in each step, or what it claims."""
 
+import contextlib
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from feedline.client.service import Service
+from feedline.pipeline.passes import CLOSED
 from feedline.protos.dispatcher_pb2 import ClaimRequest, Span
 
 _CLAIMED_SECONDS = 0.25
@@ -39,16 +44,21 @@ class Steps:
 
 class Share(ABC):
     @abstractmethod
-    def more(self, steps: int, total: int | None, unread: list[range]) -> list[range]:
-        """Spans of about that many steps; none at the end. `unread` is what it gave before."""
+    def more(self, steps: int, total: int | None, *, urgent: bool) -> list[range]:
+        """Spans of about that many steps, or none. Getting none when it is urgent is the end."""
 
     def limit(self, ahead: int, executors: int) -> int:
         return ahead
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Round the loader's own work, as opposed to the user's."""
+        yield
+
     def handed(self, span: range) -> None:  # noqa: B027
         """The span's elements are on their way to the user."""
 
-    def close(self, unread: list[range]) -> None:  # noqa: B027
+    def close(self) -> None:  # noqa: B027
         """The pass is over, whether or not it has read everything."""
 
 
@@ -57,62 +67,62 @@ class RankShare(Share):
         self._steps = steps
         self._next = start
 
-    def more(self, steps: int, total: int | None, unread: list[range]) -> list[range]:
+    def more(self, steps: int, total: int | None, *, urgent: bool) -> list[range]:
         span = self._steps.clip(range(self._next, self._next + steps * self._steps.count), total)
         self._next += len(span)
         return [span] if span else []
 
 
 class QueueShare(Share):
-    """`undelivered` says how many of the elements handed on have not reached the user yet."""
+    """`delivered` says how many of the elements that were handed on have reached the user."""
 
-    def __init__(self, service: Service, epoch: int, undelivered: Callable[[], int]) -> None:
+    def __init__(self, service: Service, epoch: int, delivered: Callable[[], int]) -> None:
         self._service = service
         self._epoch = epoch
-        self._undelivered = undelivered
-        self._handed: list[range] = []
-        self._dry = False
-        self._used = 1.0
-        self._used_at = time.monotonic()
+        self._delivered = delivered
+        self._lock = threading.RLock()  # A pass may be closed while a prefetch thread reads it.
+        self._unreported: deque[range] = deque()
+        self._reported = 0
+        self._dry = self._closed = False
+        self._used = self._left_at = 0.0
+        self._limit = self._last = 0
 
     def limit(self, ahead: int, executors: int) -> int:
-        return min(ahead, max(2 * executors, int(self._used)))
+        self._limit = min(ahead, max(2 * executors, int(self._used)))
+        return self._limit
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        # Time spent waiting does not count, or a starved consumer would claim less and less.
+        kept = math.exp((self._left_at - time.monotonic()) / _CLAIMED_SECONDS)
+        self._used = self._used * kept + self._last
+        yield
+        self._left_at = time.monotonic()
 
     def handed(self, span: range) -> None:
-        now = time.monotonic()
-        # The elements of the last span have been used since it was handed on.
-        last = len(self._handed[-1]) if self._handed else 0
-        self._used = self._used * math.exp((self._used_at - now) / _CLAIMED_SECONDS) + last
-        self._used_at = now
-        self._handed = [*_last(self._handed, self._undelivered()), span]
+        self._last = len(span)
+        self._unreported.append(span)
 
-    def more(self, steps: int, total: int | None, unread: list[range]) -> list[range]:
-        if self._dry and unread:  # Ask again, for what others hand back, only before ending.
+    def more(self, steps: int, total: int | None, *, urgent: bool) -> list[range]:
+        # Few large claims; and once there is nothing, another only just before ending.
+        if not urgent and (self._dry or 2 * steps < self._limit):
             return []
-        request = self._request(unread)
-        request.count = steps
-        if total is not None:
-            request.end = total
-        spans = self._service.wait(self._service.claim(request))
+        spans = self._service.wait(self._claim(ClaimRequest(count=steps, end=total)))
         self._dry = not spans
         return [range(span.start, span.stop) for span in spans]
 
-    def close(self, unread: list[range]) -> None:
-        request = self._request(unread)
-        request.hand_back = True
-        self._service.claim(request)
+    def close(self) -> None:
+        self._claim(ClaimRequest(hand_back=True))
 
-    def _request(self, unread: list[range]) -> ClaimRequest:
-        held = [*_last(self._handed, self._undelivered()), *unread]
-        spans = [Span(start=span.start, stop=span.stop) for span in held if span]
-        return ClaimRequest(epoch=self._epoch, undelivered=spans)
-
-
-def _last(spans: list[range], count: int) -> list[range]:
-    """The last `count` positions of the spans."""
-    kept: list[range] = []
-    for span in reversed(spans):
-        if count > 0:
-            kept.insert(0, span[-count:])
-        count -= len(span)
-    return kept
+    def _claim(self, request: ClaimRequest) -> Future[Sequence[Span]]:
+        with self._lock:
+            if self._closed:
+                raise ValueError(CLOSED)
+            self._closed, request.epoch = request.hand_back, self._epoch
+            while (count := self._delivered() - self._reported) > 0 and self._unreported:
+                span = self._unreported.popleft()
+                request.delivered.add(start=span.start, stop=span[:count].stop)
+                self._reported += len(span[:count])
+                if span[count:]:
+                    self._unreported.appendleft(span[count:])
+            return self._service.claim(request)

@@ -1,5 +1,6 @@
 """A loader's membership of a job, which lasts across its passes."""
 
+import functools
 import json
 import os
 import weakref
@@ -32,6 +33,10 @@ class PassRecord:
     taken: Callable[[], int]
     """How many steps the user has had."""
     finished: bool = False
+
+    def freeze(self) -> None:
+        """Lets go of the pass, which would keep its loader from being collected."""
+        self.taken = functools.partial(int, self.taken())
 
     def report(self) -> PassReport:
         taken, origin = max(0, self.taken()), self.steps.origin
@@ -162,7 +167,7 @@ class Subscription:
         self.joined().service.check_ranks(ask=True)
 
     def reader(
-        self, epoch: int, steps: Steps, start: int, saved: Json, undelivered: Callable[[], int]
+        self, epoch: int, steps: Steps, start: int, saved: Json, delivered: Callable[[], int]
     ) -> Reader:
         supply, ready, self._next = self.joined(), self._next, None
         if ready and (ready.epoch, steps.origin, start, saved) == (epoch, 0, 0, None):
@@ -170,7 +175,9 @@ class Subscription:
         if ready:
             self.release(ready)
         queue = self.options.mode == "queue"
-        share = QueueShare(supply.service, epoch, undelivered) if queue else RankShare(steps, start)
+        for earlier in [each for each in self._readers if queue and each.epoch == epoch]:
+            self.release(earlier)
+        share = QueueShare(supply.service, epoch, delivered) if queue else RankShare(steps, start)
         reader = Reader(supply, epoch, Book(self.plan, self.layout, saved), steps, share)
         self._readers.append(reader)
         supply.live_epochs[:] = [each.epoch for each in self._readers]
@@ -179,16 +186,24 @@ class Subscription:
     def read(self, reader: Reader) -> Segment | None:
         self.joined().service.check_ranks(ask=False)
         if reader not in self._readers:
-            raise ValueError("This pass ended when the loader was given a state with other lanes.")
-        return reader.next()
+            raise ValueError("This pass was ended by set_epoch or load_state_dict.")
+        try:
+            with reader.share.reading():
+                if segment := reader.next():
+                    # The next reads go out before any time is spent on unpickling.
+                    self._read_ahead(reader)
+                    segment.assemble()
+        except Exception:
+            if self.closed:  # By another thread, in the middle of this.
+                raise ValueError(CLOSED) from None
+            raise
+        return segment
 
-    def read_ahead(self, reader: Reader, segment: Segment) -> None:
-        """Sends the next reads, and only then spends time on unpickling the segment."""
+    def _read_ahead(self, reader: Reader) -> None:
         reader.top_up()
         if self.options.mode == "ranks" and (spare := reader.spare()) > 0:
             self._next = self.reader(reader.epoch + 1, self.steps(0), 0, None, lambda: 0)
             self._next.top_up(spare)
-        segment.assemble()
 
     def release(self, reader: Reader) -> None:
         if self._pid == os.getpid() and reader in self._readers:

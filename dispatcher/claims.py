@@ -8,9 +8,10 @@ def claim(queue: Queue, consumer: Consumer, request: ClaimRequest) -> None:
     """Settles what the consumer has delivered or hands back, then grants it more."""
     if request.HasField("end") and queue.end is None:
         queue.end = request.end
-    reported = [[span.start, span.stop] for span in request.undelivered]
-    # What it was thought dead with has gone to others, whatever it reports.
-    held = _overlap(consumer.held.pop(str(queue.epoch), []), reported)
+    delivered = [[span.start, span.stop] for span in request.delivered]
+    held = _without(consumer.held.pop(str(queue.epoch), []), delivered)
+    if queue.end is not None:
+        held = _without(held, [[queue.end, 2**64]])
     if request.hand_back:
         give_back(queue, held)
         held = []
@@ -25,7 +26,7 @@ def give_back(queue: Queue, spans: Spans) -> None:
 
 def waiting(queue: Queue) -> Spans:
     """What was handed back and exists."""
-    return queue.returned if queue.end is None else _overlap(queue.returned, [[0, queue.end]])
+    return _without(queue.returned, [] if queue.end is None else [[queue.end, 2**64]])
 
 
 def _take(queue: Queue, count: int) -> Spans:
@@ -43,9 +44,11 @@ def _take(queue: Queue, count: int) -> Spans:
     return granted
 
 
-def _overlap(ours: Spans, theirs: Spans) -> Spans:
-    pairs = ([max(a, c), min(b, d)] for a, b in ours for c, d in _merged(theirs))
-    return [pair for pair in pairs if pair[0] < pair[1]]
+def _without(spans: Spans, removed: Spans) -> Spans:
+    for start, stop in _merged(removed):
+        parts = (part for a, b in spans for part in ([a, min(b, start)], [max(a, stop), b]))
+        spans = [part for part in parts if part[0] < part[1]]
+    return list(spans)
 
 
 def _merged(spans: Spans) -> Spans:

@@ -29,11 +29,15 @@ def wait_for_workers(
 
 def show(status: dict[str, Any]) -> None:
     from rich.console import Console  # Slow to import, and not needed for JSON.
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
     def table(title: str, columns: list[str], rows: list[list[Any]]) -> None:
-        shown = Table(*columns, title=f"{title}: {len(rows)}", title_justify="left")
+        shown = Table(
+            *(Column(name, overflow="fold") for name in columns),
+            title=f"{title}: {len(rows)}",
+            title_justify="left",
+        )
         for row in rows:
             shown.add_row(*(Text(_printable(cell)) for cell in row))
         Console().print(shown)

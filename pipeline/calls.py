@@ -147,6 +147,9 @@ class Caller:
         announce = self._runtime.announce or (lambda _: None)
         announce(call)
         try:
-            return fn(argument)
-        finally:
+            result = fn(argument)
+        except Exception:  # After a SystemExit the call stays announced: it ends the process.
             announce(None)
+            raise
+        announce(None)
+        return result

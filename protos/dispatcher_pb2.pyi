@@ -435,7 +435,7 @@ class ClaimRequest(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
-    UNDELIVERED_FIELD_NUMBER: builtins.int
+    DELIVERED_FIELD_NUMBER: builtins.int
     HAND_BACK_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     consumer: builtins.str
@@ -444,9 +444,12 @@ class ClaimRequest(google.protobuf.message.Message):
     epoch: builtins.int
     count: builtins.int
     hand_back: builtins.bool
+    """All else that the consumer holds of this epoch."""
     end: builtins.int
     @property
-    def undelivered(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]: ...
+    def delivered(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]:
+        """Since the last request."""
+
     def __init__(
         self,
         *,
@@ -454,12 +457,12 @@ class ClaimRequest(google.protobuf.message.Message):
         sequence: builtins.int = ...,
         epoch: builtins.int = ...,
         count: builtins.int = ...,
-        undelivered: collections.abc.Iterable[global___Span] | None = ...,
+        delivered: collections.abc.Iterable[global___Span] | None = ...,
         hand_back: builtins.bool = ...,
         end: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_end", b"_end", "end", b"end"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_end", b"_end", "consumer", b"consumer", "count", b"count", "end", b"end", "epoch", b"epoch", "hand_back", b"hand_back", "sequence", b"sequence", "undelivered", b"undelivered"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_end", b"_end", "consumer", b"consumer", "count", b"count", "delivered", b"delivered", "end", b"end", "epoch", b"epoch", "hand_back", b"hand_back", "sequence", b"sequence"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_end", b"_end"]) -> typing.Literal["end"] | None: ...
 
 global___ClaimRequest = ClaimRequest

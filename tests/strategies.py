@@ -86,8 +86,16 @@ def _combined(inner):
     return st.one_of(
         _op("{}.concatenate({})", inner, inner),
         _op("D.zip({}, {})", inner, inner),
-        _op("D.sample_from_datasets([{}, {}], [1, {}], None, {})", inner, inner, small, st.booleans()),
-        _op("D.choose_from_datasets([{}, {}], D.range(2).repeat(), {})", inner, inner, st.booleans()),
+        _op(
+            "D.sample_from_datasets([{}, {}], [1, {}], None, {})",
+            inner,
+            inner,
+            small,
+            st.booleans(),
+        ),
+        _op(
+            "D.choose_from_datasets([{}, {}], D.range(2).repeat(), {})", inner, inner, st.booleans()
+        ),
     )
 
 
@@ -99,7 +107,9 @@ def _pipelines(sources, ops, combined):
     return nested.map(Recipe)
 
 
-indexed = _pipelines(st.one_of(_SOURCES, _SOURCES.map("{}.shuffle()".format)), _INDEXED_OPS, _combined)
+indexed = _pipelines(
+    st.one_of(_SOURCES, _SOURCES.map("{}.shuffle()".format)), _INDEXED_OPS, _combined
+)
 
 anything = _pipelines(
     st.one_of(_SOURCES, _op("D.from_generator(lambda: range({}))", st.integers(0, 20))),

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -32,6 +32,21 @@ def loop() -> asyncio.AbstractEventLoop:
             "DataLoader round it."
         )
     return _started[1]
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """Like `asyncio.to_thread`, whose pool would hold up the interpreter's exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="feedline-socket", daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:

@@ -1,18 +1,17 @@
 """The three ways that array buffers travel beside a reply: gRPC, shared memory and plain TCP."""
 
-import asyncio
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from feedline.protos.executor_pb2 import Door, Payload, Reply
-from feedline.transport import codec, doors
+from feedline.transport import background, codec, doors
 from feedline.transport.arena import Arena, ArenaView
 from feedline.transport.buffers import Bytes, Outgoing, compressor
 from feedline.transport.channels import PART_BYTES
@@ -111,37 +110,38 @@ class ShmSender(Sender):
 
 
 class _Wire:
-    """A blocking socket with its own thread, which moves a buffer in one release of the GIL."""
+    """A blocking socket, used from a thread, which moves a buffer in one release of the GIL."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
-        self._thread = ThreadPoolExecutor(1, "feedline-tcp")
+        self._in_use = threading.Lock()
 
-    def send(self, buffers: Sequence[Bytes]) -> None:
-        for buffer in buffers:
-            self._socket.sendall(buffer.data)
+    async def send(self, buffers: Sequence[Bytes]) -> None:
+        await self._move(self._socket.send, buffers)
 
-    def receive(self, buffers: Sequence[Bytes]) -> None:
-        for buffer in buffers:
-            rest = buffer.data
-            while len(rest):
-                count = self._socket.recv_into(rest, len(rest), socket.MSG_WAITALL)
-                if not count:
-                    raise ConnectionResetError("the tcp carrier was closed")
-                rest = rest[count:]
+    async def receive(self, buffers: Sequence[Bytes]) -> None:
+        await self._move(lambda rest: self._socket.recv_into(rest, 0, socket.MSG_WAITALL), buffers)
 
-    async def run(self, move: Callable[[Sequence[Bytes]], None], buffers: Sequence[Bytes]) -> None:
+    async def _move(self, move: Callable[[memoryview], int], buffers: Sequence[Bytes]) -> None:
+        def run() -> None:
+            with self._in_use:
+                for buffer in buffers:
+                    rest = buffer.data
+                    while len(rest):
+                        if not (count := move(rest)):
+                            raise ConnectionResetError("the tcp carrier was closed")
+                        rest = rest[count:]
+
         if buffers:
-            await asyncio.wrap_future(self._thread.submit(move, buffers))
+            await background.in_thread(run)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        with contextlib.suppress(RuntimeError):  # Closed before, or the interpreter is exiting.
-            self._thread.submit(self._socket.close)
-        self._thread.shutdown(wait=False)
+        with self._in_use:
+            self._socket.close()
 
 
 def _secret_parts(payload: Payload) -> int:
@@ -160,7 +160,7 @@ class TcpSender(Sender):
             return await super().send(reply, buffers, write)
         reply.payload.carrier, secret = "tcp", _secret_parts(reply.payload)
         await super().send(reply, buffers[:secret], write)
-        return await self._wire.run(self._wire.send, buffers[secret:])
+        return await self._wire.send(buffers[secret:])
 
     def close(self) -> None:
         self._wire.close()
@@ -176,7 +176,7 @@ class Receiver:
         self._wire: _Wire | None = None
 
     async def enter(self, door: Door, host: str) -> None:
-        connection, descriptors = await asyncio.to_thread(doors.enter, door, host)
+        connection, descriptors = await background.in_thread(doors.enter, door, host)
         if descriptors:
             connection.close()
             self._arena, self.carrier = ArenaView(descriptors[0]), "shm"
@@ -191,7 +191,7 @@ class Receiver:
             secret = _secret_parts(payload) if payload.carrier == "tcp" else len(buffers)
             await _read_parts(buffers[:secret], receive)
             if self._wire:
-                await self._wire.run(self._wire.receive, buffers[secret:])
+                await self._wire.receive(buffers[secret:])
         return Parcel(payload.envelope or buffers.pop(0), buffers, self._compression)
 
     def freed(self) -> list[int]:

@@ -7,6 +7,8 @@ from typing import Any
 
 # gRPC would print each failed handshake and lost connection, which Feedline explains itself.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Its fork handlers restart its threads in the child, which then crashes: a DataLoader's, for one.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 
@@ -16,7 +18,8 @@ from feedline.transport import addresses
 from feedline.transport.credentials import SERVER_NAME, Key
 
 PART_BYTES = 2 << 20
-MAX_MESSAGE_BYTES = 300 << 20
+MAX_MESSAGE_BYTES = 32 << 20
+"""Elements and pipelines travel in parts. The largest whole message holds restart points."""
 
 PING_SECONDS = 2
 PING_TIMEOUT_SECONDS = 6

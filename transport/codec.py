@@ -135,7 +135,7 @@ def _column(values: list[Any], depth: int) -> Any:
         return values
     if issubclass(kind, np.number | np.bool_) and len(set(map(_dtype, values))) == 1:
         return _Call(list, np.array(values))
-    if kind is dict and first and len(set(map(tuple, values))) == 1:
+    if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, values))) == 1:
         columns = (_column(list(map(operator.itemgetter(k), values)), depth + 1) for k in first)
         return _Call(_dicts, tuple(first), *columns)
     if kind is tuple and first and len(set(map(len, values))) == 1:

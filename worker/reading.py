@@ -16,6 +16,8 @@ from feedline.worker.compute import Unfinished
 from feedline.worker.job import Entries
 from feedline.worker.library import Held
 
+_Packed = tuple[Reply, list[Bytes]]
+
 _TURN_SECONDS = 0.1
 _ABANDON_SECONDS = 1.0
 """Stopping a read loses its cursor, which others may share, so a short one is left to finish."""
@@ -37,25 +39,24 @@ class Reading:
         self._crumb = crumb
         self._began = 0.0
 
-    def answer(self, read: Read, parcels: Mapping[int, Parcel]) -> tuple[Reply, list[Bytes]]:
+    def answer(self, read: Read, parcels: Mapping[int, Parcel]) -> _Packed:
         """`parcels` are the leftovers that other executors sent for a read of the closing lane."""
+        packed: _Packed | None
         try:
-            return self._answer(read, parcels)
-        except Unfinished:
-            raise
+            packed = self._answer(read, parcels)
         except DivergenceError:
-            return Reply(diverged=True), []
+            packed = Reply(diverged=True), []
         except (ServiceError, StateError, _Abandoned) as error:
-            return Reply(error=str(error) or "abandoned"), []
+            packed = Reply(error=str(error) or "The read was abandoned."), []
         except Exception:
-            return Reply(
-                error=f"A read failed on worker {self._worker}:\n{traceback.format_exc()}"
-            ), []
-        finally:
-            if read.careful:
-                self._crumb.drop(self._job, 0)
+            packed = Reply(error=f"On worker {self._worker}:\n{traceback.format_exc()}"), []
+        if read.careful:
+            self._crumb.drop(self._job, 0)
+        if packed is None:
+            raise Unfinished
+        return packed
 
-    def _answer(self, read: Read, parcels: Mapping[int, Parcel]) -> tuple[Reply, list[Bytes]]:
+    def _answer(self, read: Read, parcels: Mapping[int, Parcel]) -> _Packed | None:
         job, self._began = self._held.job, time.monotonic()
         self._held.pipeline.code.activate()
         job.retire(frozenset().union(*self._held.readers.copy().values()))
@@ -65,7 +66,7 @@ class Reading:
             self._take_care(read)
         answer = job.read(read, self._began + _TURN_SECONDS, _opened(parcels))
         if answer is None:
-            raise Unfinished
+            return None
         for index in failures_in(answer.elements):
             self._explain(answer.elements[index])
         return answer.reply, self._sender.pack(answer.elements, answer.reply)

@@ -30,7 +30,9 @@ OPS = {
     "filter": lambda ds: ds.filter(lambda x: x % 3),
     "flat_map of lists": lambda ds: ds.flat_map(lambda x: [x] * (x % 3)),
     "flat_map of generators": lambda ds: ds.flat_map(numbers),
-    "flat_map of datasets": lambda ds: ds.flat_map(lambda x: D.range(x % 5).filter(bool).shuffle(2)),
+    "flat_map of datasets": lambda ds: ds.flat_map(
+        lambda x: D.range(x % 5).filter(bool).shuffle(2)
+    ),
     "interleave": lambda ds: ds.interleave(lambda x: range(x, x + x % 6), 3, 2),
     "shuffle": lambda ds: ds.shuffle(4),
     "batch": lambda ds: ds.batch(3),
@@ -103,7 +105,9 @@ def read_in_chunks(dataset, size):
         promised = node.size(start + size) - start if start % 2 else None
         chunk = node.get(range(start, start + size))
         assert promised in (None, len(chunk))
-        results += [("failed", str(x.error)) if type(x) is Failure else plain(x) for x in chunk.elements]
+        results += [
+            ("failed", str(x.error)) if type(x) is Failure else plain(x) for x in chunk.elements
+        ]
         if len(chunk) < size:
             return results
         state, node = through_json(node.save()), fresh()

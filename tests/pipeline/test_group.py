@@ -25,7 +25,9 @@ def test_exactly_one_of_size_and_size_function(sizes):
 
 def test_the_size_is_found_once_for_each_key():
     asked = []
-    ds = D.range(10).group_by_window(parity, as_list, window_size_func=lambda k: asked.append(k) or k + 2)
+    ds = D.range(10).group_by_window(
+        parity, as_list, window_size_func=lambda k: asked.append(k) or k + 2
+    )
     assert list(ds) == [[0, 2], [1, 3, 5], [4, 6], [8], [7, 9]]
     assert asked == [0, 1]
 
@@ -34,7 +36,11 @@ def test_a_size_below_one_is_named_where_it_happens():
     with pytest.raises(ValueError, match="window_size must be at least 1, not 0"):
         D.range(3).group_by_window(parity, as_list, 0)
     ds = D.range(3).group_by_window(parity, as_list, window_size_func=lambda key: 1 - key)
-    assert outcomes(ds) == [[0], ("failed", "The window size for key 1 must be at least 1, not 0."), [2]]
+    assert outcomes(ds) == [
+        [0],
+        ("failed", "The window size for key 1 must be at least 1, not 0."),
+        [2],
+    ]
 
 
 def test_keys_are_ints_or_strings_and_leftovers_come_in_their_order():
@@ -77,7 +83,9 @@ def test_past_max_buffered_the_oldest_window_is_flushed():
 
 
 def test_a_million_flushed_keys_leave_nothing_behind():
-    iterator = iter(D.range(2 * 10**6).group_by_window(int, lambda key, _: [key], None, lambda _: 1))
+    iterator = iter(
+        D.range(2 * 10**6).group_by_window(int, lambda key, _: [key], None, lambda _: 1)
+    )
     next(itertools.islice(iterator, 50_000, None))
     before = sys.getallocatedblocks()
     assert next(itertools.islice(iterator, 10**6, None)) > 10**6
@@ -87,7 +95,9 @@ def test_a_million_flushed_keys_leave_nothing_behind():
 def test_buckets_pad_to_their_boundary_and_come_a_step_at_a_time():
     lengths = [1, 5, 2, 6, 3, 7, 1, 4]
     ds = D.from_sequence([[1] * n for n in lengths])
-    batches = ds.bucket_by_sequence_length(len, [4, 8], [2, 2, 2], batches_per_step=2, pad_to_boundary=True)
+    batches = ds.bucket_by_sequence_length(
+        len, [4, 8], [2, 2, 2], batches_per_step=2, pad_to_boundary=True
+    )
     assert [batch.shape for batch in batches] == [(2, 3), (2, 3), (2, 7), (2, 7)]
     with pytest.raises(ValueError, match="below the last boundary, 4"):
         list(ds.bucket_by_sequence_length(len, [4], [2, 2], pad_to_boundary=True))

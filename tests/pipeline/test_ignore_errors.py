@@ -44,7 +44,13 @@ def test_a_generator_that_fails_midway_gives_its_good_records():
             raise OSError("cut off")
         yield f"{name}2"
 
-    assert list(D.from_sequence("abc").flat_map(lines).ignore_errors()) == ["a1", "a2", "b1", "c1", "c2"]
+    assert list(D.from_sequence("abc").flat_map(lines).ignore_errors()) == [
+        "a1",
+        "a2",
+        "b1",
+        "c1",
+        "c2",
+    ]
     assert list(D.from_generator(lambda: lines("b")).ignore_errors()) == ["b1"]
 
 
@@ -53,7 +59,11 @@ def test_an_input_that_always_fails_raises_instead_of_spinning():
     with pytest.raises(OSError, match="no disk") as caught:
         next(iter(broken.repeat().ignore_errors(log_warning=False)))
     assert "more than 1000 elements in a row" in caught.value.__notes__[-1]
-    for ds in (broken.ignore_errors(), broken.ignore_errors().repeat(), broken.ignore_errors().ignore_errors()):
+    for ds in (
+        broken.ignore_errors(),
+        broken.ignore_errors().repeat(),
+        broken.ignore_errors().ignore_errors(),
+    ):
         with pytest.raises(RuntimeError, match=r"(?s)dropped all 5 .*no disk"):
             next(iter(ds))
 

@@ -46,7 +46,10 @@ def test_each_pass_is_the_next_epoch_and_begins_at_next():
 
 
 def test_seed_1_at_epoch_0_is_not_seed_0_at_epoch_1():
-    for build in (lambda s: D.range(99).shuffle(seed=s), lambda s: D.range(99).shuffle().with_seed(s)):
+    for build in (
+        lambda s: D.range(99).shuffle(seed=s),
+        lambda s: D.range(99).shuffle().with_seed(s),
+    ):
         later = build(0)
         later.set_epoch(1)
         assert list(build(1)) != list(later)
@@ -149,7 +152,10 @@ def test_changing_an_element_does_not_change_its_source():
         row["x"] += 1
         return row["x"].tolist()
 
-    for source in (D.from_sequence([{"x": np.zeros(1)}]), D.from_tensor_slices({"x": np.zeros((1, 1))})):
+    for source in (
+        D.from_sequence([{"x": np.zeros(1)}]),
+        D.from_tensor_slices({"x": np.zeros((1, 1))}),
+    ):
         assert list(source.repeat(3).map(bump)) == [[1.0]] * 3
 
 
@@ -164,7 +170,12 @@ class Sample:
 
 def test_structures_keep_their_type_through_batch_and_unbatch():
     def make(i):
-        return {"p": Point(i, 0.5), "s": Sample(np.full(2, i), "n" * i), "l": [np.ones(3), i], "t": (None,)}
+        return {
+            "p": Point(i, 0.5),
+            "s": Sample(np.full(2, i), "n" * i),
+            "l": [np.ones(3), i],
+            "t": (None,),
+        }
 
     (batch,) = D.range(3).map(make).batch(3)
     assert type(batch["p"]) is Point and batch["p"].x.tolist() == [0, 1, 2]
@@ -172,7 +183,9 @@ def test_structures_keep_their_type_through_batch_and_unbatch():
     assert type(batch["l"]) is list and batch["l"][0].shape == (3, 3)
     assert batch["t"] == ([None] * 3,)
     last = list(D.range(3).map(make).batch(3).unbatch())[2]
-    assert last["p"] == Point(2, 0.5) and last["s"].name == "nn" and plain(last["l"]) == [[1, 1, 1], 2]
+    assert (
+        last["p"] == Point(2, 0.5) and last["s"].name == "nn" and plain(last["l"]) == [[1, 1, 1], 2]
+    )
 
 
 def test_batch_names_the_field_and_both_shapes():
@@ -224,7 +237,9 @@ def test_pack_carries_a_sequence_into_the_next_row():
 
 def test_prefetch_works_ahead_on_a_thread_that_ends_with_its_iterator():
     threads = {}
-    iterator = iter(D.range(10**6).map(lambda x: threads.setdefault(x, threading.current_thread())).prefetch(3))
+    iterator = iter(
+        D.range(10**6).map(lambda x: threads.setdefault(x, threading.current_thread())).prefetch(3)
+    )
     next(iterator)
     wait_until(lambda: 3 in threads)
     assert threads[3] is not threading.current_thread()
@@ -267,7 +282,10 @@ def test_per_process_builds_once():
         (lambda ds: ds.concatenate([1]), "concatenate needs one Dataset"),
         (lambda ds: ds.ignore_errors("x"), "exception classes"),
         (lambda ds: D.from_sequence(iter([])), "from_generator takes an iterable"),
-        (lambda ds: D.from_tensor_slices({"a": [1], "b": [1, 2]}), r"\['a'\] has 1, .*\['b'\] has 2"),
+        (
+            lambda ds: D.from_tensor_slices({"a": [1], "b": [1, 2]}),
+            r"\['a'\] has 1, .*\['b'\] has 2",
+        ),
         (lambda ds: D.list_files("/no/such/*.jpg"), "No file matches"),
         (lambda ds: [ds := ds.map(str) for _ in range(101)], "may be 100 ops deep"),
     ],

@@ -32,7 +32,9 @@ def test_the_order_is_round_robin_over_the_lanes_that_have_not_ended(blocks, blo
         if turn < blocks[lane]
         for i in range(block)
     ] + [(len(blocks), i) for i in range(closing)]
-    order = Order(len(blocks), block, True, dict(enumerate([*(n * block for n in blocks), closing])))
+    order = Order(
+        len(blocks), block, True, dict(enumerate([*(n * block for n in blocks), closing]))
+    )
     assert order.total == len(expected)
     assert list(zip(*order.locate(np.arange(order.total)))) == expected
     for position in range(order.total + 1):
@@ -66,7 +68,10 @@ def test_one_lane_is_the_in_process_order(recipe):
         (lambda: stream(200).skip(5), "skip"),
         (lambda: stream(200).shard(3, 1), "shard"),
         (lambda: D.from_generator(lambda: range(9)), "from_generator"),
-        (lambda: D.choose_from_datasets([stream(9)] * 2, D.range(2).repeat()), "choose_from_datasets"),
+        (
+            lambda: D.choose_from_datasets([stream(9)] * 2, D.range(2).repeat()),
+            "choose_from_datasets",
+        ),
         (lambda: D.sample_from_datasets([stream(9)] * 2, None, 0, True), "sample_from_datasets"),
         (lambda: stream(9).batch(2).concatenate(D.range(3).repeat()), "batch"),
     ],
@@ -97,7 +102,9 @@ def test_lanes_do_not_lock_on_to_a_period_or_end_on_an_empty_share():
 
 def test_an_endless_stream_keeps_each_records_frequency():
     files = D.from_sequence([90, 10]).repeat().flat_map(lambda n: [n] * n)
-    assert outcomes(files.distribute("inline"), 40_000).count(10) / 40_000 == pytest.approx(0.1, abs=0.02)
+    assert outcomes(files.distribute("inline"), 40_000).count(10) / 40_000 == pytest.approx(
+        0.1, abs=0.02
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from harness import outcomes
 
 from feedline import Dataset as D
 
-forms = pytest.mark.parametrize("form", [lambda ds: ds, lambda ds: ds.filter(lambda _: True)], ids=["indexed", "stream"])
+forms = pytest.mark.parametrize(
+    "form", [lambda ds: ds, lambda ds: ds.filter(lambda _: True)], ids=["indexed", "stream"]
+)
 
 
 def letters(*texts):
@@ -30,7 +32,9 @@ def test_a_bad_choice_is_named_at_its_position(form, choice):
 @forms
 def test_a_finite_selector_ends_the_mix(form):
     inputs = [form(ds.repeat()) for ds in letters("a", "b")]
-    assert list(D.choose_from_datasets(inputs, D.from_tensor_slices(np.array([1, 0, 1])))) == list("bab")
+    assert list(D.choose_from_datasets(inputs, D.from_tensor_slices(np.array([1, 0, 1])))) == list(
+        "bab"
+    )
 
 
 @forms
@@ -73,7 +77,9 @@ def test_a_tiny_weight_finishes_once_the_other_input_is_dry(form):
     assert list(mix) == list(range(200))
 
 
-@pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")], [1, float("inf")], "ab"])
+@pytest.mark.parametrize(
+    "weights", [[1], [1, -1], [0, 0], [1, float("nan")], [1, float("inf")], "ab"]
+)
 def test_bad_weights_are_refused(weights):
     with pytest.raises((ValueError, TypeError), match=r"sample_from_datasets.*weights"):
         D.sample_from_datasets(letters("a", "b"), weights)

@@ -69,7 +69,10 @@ def test_the_keys_never_change(build):
         (lambda: D.range(8).shuffle().batch(2), r"range\(0, 9\).*range\(0, 8\)"),
         (lambda: D.range(9).shuffle().batch(3), r"batch\(n=2.*batch\(n=3"),
         (lambda: D.range(9).shuffle(seed=1).batch(2), "seed=None.*seed=1"),
-        (lambda: D.range(9).shuffle().with_seed(1).batch(2), r"nothing where this one has with_seed"),
+        (
+            lambda: D.range(9).shuffle().with_seed(1).batch(2),
+            r"nothing where this one has with_seed",
+        ),
         (lambda: D.range(9).batch(2), r"shuffle.* where this one has nothing"),
     ],
 )

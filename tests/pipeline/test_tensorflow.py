@@ -23,8 +23,12 @@ def read(dataset):
 @given(st.lists(values, min_size=2, max_size=4), values, st.booleans(), st.booleans())
 def test_choose_from_datasets(inputs, choices, stop, streams):
     choices = [choice % len(inputs) for choice in choices]
-    ours = [D.from_sequence(x).filter(lambda _: True) if streams else D.from_sequence(x) for x in inputs]
-    expected = tf.data.Dataset.choose_from_datasets(list(map(theirs, inputs)), theirs(choices), stop)
+    ours = [
+        D.from_sequence(x).filter(lambda _: True) if streams else D.from_sequence(x) for x in inputs
+    ]
+    expected = tf.data.Dataset.choose_from_datasets(
+        list(map(theirs, inputs)), theirs(choices), stop
+    )
     assert list(D.choose_from_datasets(ours, D.from_sequence(choices), stop)) == read(expected)
 
 
@@ -40,10 +44,16 @@ def test_sample_from_datasets(shapes):
 
 def test_sample_from_datasets_draws_as_often():
     weights = [0.6, 0.3, 0.1]
-    expected = tf.data.Dataset.sample_from_datasets([theirs([i]).repeat() for i in range(3)], weights, 0)
+    expected = tf.data.Dataset.sample_from_datasets(
+        [theirs([i]).repeat() for i in range(3)], weights, 0
+    )
     (draws,) = read(expected.batch(20_000).take(1))
-    found = list(D.sample_from_datasets([D.range(i, i + 1).repeat() for i in range(3)], weights).take(20_000))
-    assert [found.count(i) for i in range(3)] == pytest.approx([draws.count(i) for i in range(3)], abs=300)
+    found = list(
+        D.sample_from_datasets([D.range(i, i + 1).repeat() for i in range(3)], weights).take(20_000)
+    )
+    assert [found.count(i) for i in range(3)] == pytest.approx(
+        [draws.count(i) for i in range(3)], abs=300
+    )
 
 
 @given(values, st.integers(2, 5))
