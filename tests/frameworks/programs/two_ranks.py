@@ -110,7 +110,8 @@ if __name__ == "__main__":
     framework, folder, *runs = sys.argv[1:]
     for run in runs:
         checkpoints = Path(folder, "unbroken" if run == "unbroken" else "broken")
-        options = {**OPTIONS, "job_name": f"{Path(folder).name}-{run}"}
+        # The resumed run has the name of the killed one, whose ranks never left the job.
+        options = {**OPTIONS, "job_name": f"{Path(folder).name}-{checkpoints.name}"}
         model, seen = globals()[f"with_{framework}"](run, checkpoints, options)
         result = {"seen": seen, "weights": [weight.tolist() for weight in model.parameters()]}
         Path(folder, f"{run}-{RANK}.json").write_text(json.dumps(result))
