@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from feedline.pipeline import keys
+from feedline.pipeline import keys, pacing
 from feedline.pipeline.chunk import SOURCE_BITS
 from feedline.pipeline.op import Json, Node, Op, walk
+from feedline.pipeline.pacing import Pacer
 from feedline.pipeline.state import State
 
 Entry = tuple[int, Any, Sequence[int]]
@@ -29,6 +30,8 @@ class Runtime:
     """The calls that fail without being made."""
     check: Callable[[], None] = lambda: None
     """Called between chunks; raises to abandon the run."""
+    pacers: dict[Op | None, Pacer] = field(default_factory=dict)
+    """What one lane or repetition has learnt of an op's speed serves the next."""
     replaying: bool = False
     dropped: int = 0
     """How many failures `ignore_errors` has dropped, replays aside."""
@@ -96,6 +99,7 @@ class Context(NamedTuple):
     lanes: int = 1
     outer: "tuple[Context, Op, int, Sequence[int]] | None" = None
     """For a dataset that a user's function returned: that op, the position and its origin."""
+    opening: Op | None = None
 
     @staticmethod
     def of(run: Run, epoch: int) -> "Context":
@@ -106,7 +110,13 @@ class Context(NamedTuple):
         return self.lane == self.lanes
 
     def open(self, op: Op) -> Node:
-        return op.open(self)
+        return op.open(self if op.indexed or self.outer else self._replace(opening=op))
+
+    def pacer(self) -> Pacer:
+        """For the op that is being opened, or else for the reader of the whole pipeline."""
+        if self.outer is not None:  # The op that reads an inner dataset sets the pace.
+            return Pacer(pacing.MAX_CHUNK)
+        return self.run.runtime.pacers.setdefault(self.opening, Pacer())
 
     def within(self, op: Op, position: int, origin: Sequence[int], inner: Op) -> "Context":
         return Context(self.run, Graph(inner), self.epoch, outer=(self, op, position, origin))

@@ -10,7 +10,7 @@ from feedline.pipeline.context import Context, Leftover, Leftovers
 from feedline.pipeline.errors import StateError
 from feedline.pipeline.keys import Hashes
 from feedline.pipeline.op import Json
-from feedline.pipeline.pacing import MAX_CHUNK, Pacer
+from feedline.pipeline.pacing import MAX_CHUNK
 from feedline.pipeline.state import MAX_STATE_BYTES
 
 
@@ -19,7 +19,7 @@ class Cursor:
         self.run = context.run
         self.position = self.digest = 0
         self.ended = False
-        self.pacer = Pacer()
+        self._pacer = context.pacer()
         self._node = context.open(self.run.root)
         if restart_point is not None:
             self.position, self.digest, state, _ = restart_point
@@ -28,10 +28,10 @@ class Cursor:
 
     def read(self, most: int = MAX_CHUNK) -> tuple[list[Any], Hashes]:
         """The next chunk, and the digest after each of its elements."""
-        count = max(1, min(most, self.pacer.size, self._node.at_hand()))
-        self.pacer.begin()
+        count = max(1, min(most, self._pacer.size, self._node.at_hand()))
+        self._pacer.begin()
         chunk: Chunk = self._node.get(range(self.position, self.position + count))
-        self.pacer.end(count, chunk.elements)
+        self._pacer.end(count, chunk.elements)
         digests = chunk.digests(self.position, self.digest)
         self.position += len(chunk)
         self.digest = int(digests[-1]) if len(chunk) else self.digest

@@ -8,6 +8,7 @@ from feedline.pipeline.chunk import Chunk
 from feedline.pipeline.context import Context, Entry, Leftover, Run
 from feedline.pipeline.op import Json, Node, Unary
 from feedline.pipeline.ops.concatenate import Chain
+from feedline.pipeline.pacing import Pacer
 from feedline.pipeline.stream import Stream
 from feedline.pipeline.tape import Tape, chunk_of
 
@@ -111,6 +112,7 @@ class _Received(Stream):
 
     def __init__(self, op: HandingOver, context: Context) -> None:
         super().__init__(context)
+        self._pacer = Pacer()  # It ignores the count, and must not teach the op's own pacer.
         self._op = op
         self._context = context
         self._lane = 0

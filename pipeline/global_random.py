@@ -18,9 +18,10 @@ def _torch_generator() -> Any:
 
 def seed(key: int) -> None:
     random.seed(key)
-    np.random.seed((key & 0xFFFFFFFF, key >> 32))
+    # Both are Mersenne Twisters: given the same words they would draw the same numbers.
+    np.random.seed(key if key < 2**32 else (key & 0xFFFFFFFF, key >> 32, 1))
     if (generator := _torch_generator()) is not None:
-        generator.manual_seed(key)
+        generator.manual_seed(key ^ key >> 32 ^ 1)
 
 
 def get_state() -> Any:

@@ -4,6 +4,7 @@ Saved states pin the order of elements, so everything random about that order co
 integer arithmetic here and not from a library's generator, whose stream may change.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -43,11 +44,16 @@ def below(key: int, values: Ints, limit: int) -> Ints:
     return (hashes(key, values) % np.uint64(limit)).view(np.int64)
 
 
+@functools.lru_cache(maxsize=8)
+def _sorted_by_hash(key: int, size: int) -> Ints:
+    """A Feistel network over a few values is far from uniform. The hashes are distinct."""
+    return np.argsort(hashes(key, np.arange(size)))
+
+
 def permute(key: int, size: int, indices: Ints) -> Ints:
     """Where a keyed permutation of `range(size)` sends each index, without building it."""
     if size <= _SORTED_UP_TO:
-        # A Feistel network over a few values is far from uniform. The hashes are distinct.
-        return np.argsort(hashes(key, np.arange(size)))[indices]
+        return _sorted_by_hash(key, size)[indices]
     side = math.isqrt(size - 1) + 1
     left, right = np.divmod(indices, side)
     for round_ in range(_ROUNDS):

@@ -19,8 +19,8 @@ _MAX_SAVING_SHARE = 0.05
 class Pacer:
     """Finds a chunk size that is quick to compute and small in memory."""
 
-    def __init__(self) -> None:
-        self.size = 1
+    def __init__(self, size: int = 1) -> None:
+        self.size = size
         self._began = 0.0
 
     def begin(self) -> None:

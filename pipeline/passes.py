@@ -10,8 +10,7 @@ from feedline.pipeline.chunk import Failure, failures_in
 from feedline.pipeline.context import Context, Run
 from feedline.pipeline.cursor import Cursor
 from feedline.pipeline.errors import DivergenceError, StateError
-from feedline.pipeline.op import Node, Op
-from feedline.pipeline.pacing import Pacer
+from feedline.pipeline.op import Op
 from feedline.pipeline.place import Place, Progress
 from feedline.pipeline.state import State
 
@@ -133,10 +132,10 @@ class _Indexed:
 
     def __init__(self, place: Place, start: State) -> None:
         self._place = place
-        self._pacer = Pacer()
         place.start, place.end, place.mark = start, start.position, None
         run = Run(place.op, place.runtime, start=start, delivered=place.position)
-        self._node: Node = Context.of(run, start.epoch).open(place.op)
+        context = Context.of(run, start.epoch)
+        self._node, self._pacer = context.open(place.op), context.pacer()
 
     def chunk(self) -> list[Any]:
         place, node = self._place, self._node

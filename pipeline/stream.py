@@ -7,7 +7,7 @@ from feedline.pipeline.chunk import Chunk, Positions, end_of, scale, split_at
 from feedline.pipeline.context import Context
 from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.op import Json, Node
-from feedline.pipeline.pacing import MarkTimer, Pacer
+from feedline.pipeline.pacing import MarkTimer
 
 _PART = 4096
 
@@ -21,7 +21,7 @@ class Stream(Node):
 
     def __init__(self, context: Context) -> None:
         self._runtime = context.run.runtime
-        self._pacer = Pacer()
+        self._pacer = context.pacer()
         self._start_over(0, 0)
 
     @abstractmethod

@@ -6,6 +6,7 @@ Every epoch that a consumer completes is compared with the inline run. `./run ch
 import argparse
 import contextlib
 import functools
+import logging
 import os
 import random
 import signal
@@ -252,6 +253,7 @@ def main():
                 flush=True,
             )
 
+    logging.getLogger("feedline").setLevel(logging.ERROR)  # Every outage would log its waits.
     folder = tempfile.mkdtemp(prefix="feedline-chaos-")
     print(f"The logs are in {folder}")
     os.environ["FEEDLINE_CREDENTIALS"] = f"{folder}/cluster.pem"

@@ -87,9 +87,8 @@ def main():
                 measure(processes, Path(folder, "journal"), samples)
         finally:
             running.clear()
-        print(
-            f"{args.jobs} jobs beside {long.result()} epochs of a long one, in {time.monotonic() - began:.0f} s."
-        )
+        seconds = time.monotonic() - began
+        print(f"{args.jobs} jobs beside {long.result()} epochs of a long one, in {seconds:.0f} s.")
     growing = []
     for (name, unit), values in samples.items():
         first, middle, last = (statistics.median(part) for part in np.array_split(values, 3))

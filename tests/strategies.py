@@ -119,7 +119,9 @@ anything = _pipelines(
 
 # These never look at how records are grouped, so lanes must keep exactly the same records.
 regrouping = _pipelines(
-    st.one_of(_SOURCES, _SOURCES.map("{}.shuffle()".format)).map("{}.filter(lambda x: x % 7)".format),
+    st.one_of(_SOURCES, _SOURCES.map("{}.shuffle()".format)).map(
+        "{}.filter(lambda x: x % 7)".format
+    ),
     st.one_of(
         st.just(".flat_map(records).flat_map(count_up)"),
         st.just(".flat_map(records).map(fails_on_multiples(10**6 + 3)).ignore_errors()"),
@@ -127,13 +129,20 @@ regrouping = _pipelines(
         _op(".shuffle({})", small),
         _op(".repeat({})", st.integers(0, 3)),
         _op(".batch({}, collate_fn=list)", small),
-        _op(".flat_map(records).group_by_window(lambda x: x % {}, lambda k, w: [list(w)], {})", small, small),
-        _op(".flat_map(records).map(lambda x: [x + 1] * (x % 3)).pack({})"
-            ".map(lambda row: [t for t in row['tokens'].tolist() if t])", small),
+        _op(
+            ".flat_map(records).group_by_window(lambda x: x % {}, lambda k, w: [list(w)], {})",
+            small,
+            small,
+        ),
+        _op(
+            ".flat_map(records).map(lambda x: [x + 1] * (x % 3)).pack({})"
+            ".map(lambda row: [t for t in row['tokens'].tolist() if t])",
+            small,
+        ),
     ),
     lambda inner: st.one_of(
         _op("{}.concatenate({})", inner, inner),
         _op("D.sample_from_datasets([{}, {}], [1, {}])", inner, inner, small),
         _op("{}.concatenate(D.range({}))", inner, small),
     ),
-)  # fmt: skip
+)

@@ -20,6 +20,7 @@ from feedline.pipeline import trees
 from feedline.pipeline.chunk import Failure
 from feedline.transport.buffers import Outgoing
 from feedline.transport.exceptions import reduce_failure
+from feedline.transport.limits import MAX_ELEMENT_BYTES
 
 LARGE_BYTES = 64 << 10
 _MIN_COLUMN = 4
@@ -28,11 +29,11 @@ _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 def encode(elements: list[Any]) -> tuple[bytes, list[Outgoing]]:
-    """An element that cannot be pickled becomes a failure."""
+    """An element that cannot be pickled, or is too large, becomes a failure."""
     try:
         return _encode(_column(elements, 0))
     except Exception:
-        return _encode([_sendable(element) for element in elements])
+        return _encode(list(map(_sendable, elements)))
 
 
 def decode(envelope: Any, buffers: Sequence[Any]) -> list[Any]:
@@ -43,6 +44,8 @@ def _encode(value: Any, in_band: bool = False) -> tuple[bytes, list[Outgoing]]:
     file = io.BytesIO()
     pickler = _Pickler(file, in_band)
     pickler.dump(value)
+    if file.tell() + sum(buffer.nbytes for buffer in pickler.buffers) > MAX_ELEMENT_BYTES:
+        raise ValueError(f"An element may have {MAX_ELEMENT_BYTES >> 30} GB at most.")
     return file.getvalue(), pickler.buffers
 
 
@@ -50,7 +53,7 @@ def _sendable(element: Any) -> Any:
     try:
         _encode(element)
     except Exception as error:
-        error.add_note(f"A worker cannot send this {type(element).__name__}: elements must pickle.")
+        error.add_note(f"A worker cannot send this {type(element).__name__} as an element.")
         return Failure(error)
     return element
 

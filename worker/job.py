@@ -10,7 +10,6 @@ from feedline.pipeline import cursor as cursors
 from feedline.pipeline.calls import Redo
 from feedline.pipeline.context import Context, Entry, Leftovers, Run, Runtime
 from feedline.pipeline.op import Op
-from feedline.pipeline.pacing import Pacer
 from feedline.pipeline.planner import Layout, lane_op
 from feedline.protos.executor_pb2 import Read
 from feedline.transport.executor_rpc import from_message
@@ -34,7 +33,6 @@ class Job:
         self._epochs: OrderedDict[int, dict[int, Task]] = OrderedDict()
         self._received: dict[int, list[Leftovers]] = {}
         self._live: Collection[int] = ()
-        self._pacer = Pacer()
         self._meter = Meter()
         self._reported = 0
 
@@ -74,11 +72,7 @@ class Job:
         self._epochs.move_to_end(read.epoch)
         if read.lane not in tasks:
             opener = functools.partial(self._context, read.epoch, read.lane)
-            tasks[read.lane] = (
-                IndexedTask(self._cache, opener, self._pacer)
-                if self.indexed
-                else LaneTask(self._cache, opener)
-            )
+            tasks[read.lane] = (IndexedTask if self.indexed else LaneTask)(self._cache, opener)
         return tasks[read.lane]
 
     def _context(self, epoch: int, lane: int) -> Context:

@@ -14,10 +14,11 @@ from feedline.pipeline import trees
 from feedline.pipeline.chunk import Positions, as_array, compact, end_of, split_at
 from feedline.pipeline.context import Context, Leftovers
 from feedline.pipeline.cursor import Cursor
-from feedline.pipeline.errors import DivergenceError
+from feedline.pipeline.errors import DivergenceError, ServiceError
 from feedline.pipeline.op import Node
-from feedline.pipeline.pacing import MarkTimer, Pacer
+from feedline.pipeline.pacing import MarkTimer
 from feedline.protos.executor_pb2 import Read, Reply, RestartPoint
+from feedline.transport.limits import MAX_RESTART_POINT_BYTES
 from feedline.worker.window import Cache, Window
 
 MAX_CURSORS = 4
@@ -67,10 +68,10 @@ class Task(ABC):
 
 
 class IndexedTask(Task):
-    def __init__(self, cache: Cache, new_context: Callable[[], Context], pacer: Pacer) -> None:
+    def __init__(self, cache: Cache, new_context: Callable[[], Context]) -> None:
         super().__init__(cache)
         self._new_context = new_context
-        self._pacer = pacer
+        self._pacer = new_context().pacer()
         self._node: Node | None = None
 
     def rest(self) -> None:
@@ -226,4 +227,10 @@ class LaneTask(Task):
 
 
 def _restart_point(cursor: Cursor) -> RestartPoint:
-    return RestartPoint(position=cursor.position, packed=cursors.pack(cursor.restart_point()))
+    packed = cursors.pack(cursor.restart_point())
+    if len(packed) > MAX_RESTART_POINT_BYTES:
+        raise ServiceError(
+            f"A lane's restart point is over the limit of {MAX_RESTART_POINT_BYTES >> 20} MB: its "
+            "windows hold too many elements. Give group_by_window a max_buffered."
+        )
+    return RestartPoint(position=cursor.position, packed=packed)

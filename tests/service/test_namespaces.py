@@ -23,8 +23,7 @@ for _ in sys.stdin:
     began = time.monotonic()
     same = all(found == expected for found, expected in itertools.islice(pairs, 2000))
     stats = loader.stats()
-    report = {"same": same, "seconds": time.monotonic() - began}
-    print(json.dumps({**report, "executors": stats["executors"], "carriers": stats["carriers"]}), flush=True)
+    print(json.dumps({**stats, "same": same, "seconds": time.monotonic() - began}), flush=True)
 """
 
 

@@ -95,7 +95,12 @@ def test_two_versions_of_a_module_run_side_by_side(small_address, tmp_path):
 
     loaders = []
     for name in "ab":
-        source = "def read():\n    from . import inner\n    return inner.NAME + __loader__.get_data(__path__[0] + '/data').decode()"
+        source = """
+            import pathlib
+            def read():
+                from . import inner
+                return inner.NAME + pathlib.Path(__file__).with_name("data").read_text()
+        """
         files = {"__init__.py": source, "inner.py": f"NAME = {name!r}", "data": name.upper()}
         write(tmp_path / name / "versioned", files)
         modules = [tmp_path / name / "versioned"]
@@ -125,7 +130,7 @@ def test_eight_processes_of_one_script_share_a_job_and_a_changed_value_is_refuse
         model = fl.per_process(lambda: np.ones(3))
 
         def crop(size):
-            return lambda i: Row(i, size, WORDS & {"beta", "x"}) if Kind.CAT and model().all() else None
+            return lambda i: Kind.CAT and model().all() and Row(i, size, WORDS & {"beta", "x"})
 
         address, job, rank, size = sys.argv[1:]
         dataset = fl.Dataset.range(80).shuffle().map(crop(int(size))).filter(bool)
@@ -208,6 +213,11 @@ def test_global_generators_differ_between_elements_and_epochs_and_repeat(
         random.Random(1).random(),
         np.random.RandomState(1).rand(),
     )
+
+
+def test_the_global_generators_draw_independently():
+    pairs = D.range(20).map(lambda _: (random.random(), np.random.random())).distribute("inline")
+    assert all(ours != numpys for ours, numpys in pairs)
 
 
 def test_torchs_generator_and_tensors(small_address):
