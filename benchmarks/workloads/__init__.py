@@ -7,6 +7,7 @@ from workloads import (
     large_batches,
     next_epoch,
     ops,
+    pause,
     readers,
     resume,
     scaling,
@@ -29,6 +30,7 @@ _MODULES = [
     coordinated_reads,
     resume,
     slow_worker,
+    pause,
     readers,
 ]
 WORKLOADS = {workload.name: workload for module in _MODULES for workload in module.WORKLOADS}
