@@ -17,6 +17,7 @@ from photos import FOLDER_VARIABLE
 FILES = 8
 ROWS_PER_FILE = 40_000
 SAMPLES_PER_FILE = 1000
+EXAMPLES_PER_FILE = 4000  # Ray parses them slowly, and gives nothing until a file is done.
 IMAGE_BYTES = 16_000
 
 Rows = list[dict[str, Any]]
@@ -75,8 +76,8 @@ def _tfrecord(rows: Rows) -> bytes:
     from google_crc32c import value as crc
 
     parts = []
-    for row in rows:
-        example = _example_class()()
+    for row in rows[:EXAMPLES_PER_FILE]:
+        example = example_class()()
         example.features.feature["id"].int64_list.value.append(row["id"])
         example.features.feature["text"].bytes_list.value.append(row["text"].encode())
         data = example.SerializeToString()
@@ -90,14 +91,14 @@ def _checksum(crc: int) -> bytes:
 
 
 @cache
-def _example_class() -> Any:
+def example_class() -> Any:
     from tensorflow.core.example.example_pb2 import Example
 
     return Example
 
 
-def parse_example(record: bytes) -> dict[str, Any]:
-    features = _example_class().FromString(record).features.feature
+def parse_example(record: bytes, example: Callable[[], Any] = example_class) -> dict[str, Any]:
+    features = example().FromString(record).features.feature
     return {"id": features["id"].int64_list.value[0], "text": features["text"].bytes_list.value[0]}
 
 

@@ -28,7 +28,11 @@ def meter(batch_size: int | None) -> Meter:
 def with_feedline(form: str, batch_size: int | None) -> Figures:
     dataset = getattr(feedline.dataset_class(), f"from_{form}")(record_files.paths(form))
     if form == "tfrecord":  # Ray cannot leave the records unparsed.
-        dataset = dataset.map(record_files.parse_example)
+        from feedline import per_process
+
+        # Importing TensorFlow draws random numbers, which within `map` would get each call seeded.
+        example = per_process(record_files.example_class)
+        dataset = dataset.map(partial(record_files.parse_example, example=example))
     dataset = dataset.repeat()
     return meter(batch_size)(feedline.loader(dataset.batch(batch_size) if batch_size else dataset))
 
@@ -47,7 +51,9 @@ def with_ray(form: str, batch_size: int | None) -> Figures:
         "csv": data.read_csv,
         "parquet": data.read_parquet,
         "tar": partial(data.read_webdataset, decoder=None),
-        "tfrecord": data.read_tfrecords,
+        "tfrecord": partial(
+            data.read_tfrecords, override_num_blocks=RAY_PASSES * record_files.FILES
+        ),
     }[form]
     dataset = read(_linked(record_files.paths(form), RAY_PASSES))
     elements = dataset.iter_batches(batch_size=batch_size) if batch_size else dataset.iter_rows()
