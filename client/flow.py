@@ -10,6 +10,7 @@ from feedline.protos.executor_pb2 import Reply
 READ_SECONDS = 0.025
 READ_BYTES = 8 << 20
 _MAX_COUNT = 32768
+_MAX_SEGMENT = 4 * _MAX_COUNT
 _GROWTH = 8
 _MIN_DEPTH, _MAX_DEPTH = 4, 32
 _SEGMENTS_AHEAD = 3
@@ -48,25 +49,29 @@ class Flow:
     def max_reply_bytes(self, executors: int) -> int:
         return min(4 * READ_BYTES, self.budget(executors) // 2)
 
-    def sizes(self, executors: int, width: float | None, block: int) -> tuple[int, int]:
+    def sizes(self, executors: int, tasks: int | None, ranks: int, block: int) -> tuple[int, int]:
         """In steps: the length of a segment, and how far to read ahead.
 
-        `width` is how many tasks a segment is spread over for each element that one of them
-        gives this consumer, or None if a segment is a single read that any executor can answer.
+        A segment is spread over `tasks`, each of which also computes for all of `ranks`. With no
+        tasks it is a single read that any executor can answer.
         """
         if not self._largest:
             return 1, min(2, self._options.max_outstanding_requests or 2)
-        reads = self._depth * executors if width is None else _SEGMENTS_AHEAD * width
+        width = (tasks or 1) / ranks
+        reads = self._depth * executors if tasks is None else _SEGMENTS_AHEAD * width
         room = self.budget(executors) / self.element_bytes
+        # What this rank's reads make a lane compute for the others must fit in its window.
+        room = max(room / ranks, min(room, 2))
         count = min(
             READ_SECONDS / max(self.cost, 1e-9),
             READ_BYTES / self.element_bytes,
             room / max(reads, 1),
             _GROWTH * self._largest,
             _MAX_COUNT,
+            _MAX_SEGMENT / width,
         )
         count = max(1, int(count))
-        segment = math.ceil(count * (width or 1)) if count > 1 else 1
+        segment = math.ceil(count * width) if count > 1 else 1
         ahead = min(max(reads * max(count, block), _MIN_DEPTH, _SEGMENTS_AHEAD * segment), room)
         if limit := self._options.max_outstanding_requests:
             ahead = min(ahead, limit * count)

@@ -72,12 +72,7 @@ class Link:
                     await self._serve(call, receiver)
                 except _Refused as refusal:
                     self.refusal = str(refusal)
-                except (
-                    grpc.aio.AioRpcError,
-                    OSError,
-                    RuntimeError,
-                    asyncio.InvalidStateError,
-                ) as error:
+                except Exception as error:  # Whatever it was, the reads must go elsewhere.
                     self.problem = channels.brief(error)
                 finally:
                     call.cancel()

@@ -68,14 +68,11 @@ class Reader:
         self._exhausted = False
 
     def _sizes(self) -> tuple[int, int]:
-        service, width = self._supply.service, None
+        service, flow = self._supply.service, self._supply.flow
+        tasks, ranks = service.executors if service.stripes else None, 1
         if not self.book.indexed:
-            width = self.book.order.live(self._position) / self._steps.count
-        elif service.stripes:
-            width = service.executors
-        segment, ahead = self._supply.flow.sizes(
-            service.executors, width, self.book.layout.block_length
-        )
+            tasks, ranks = self.book.order.live(self._position), self._steps.count
+        segment, ahead = flow.sizes(service.executors, tasks, ranks, self.book.layout.block_length)
         limit = self.share.limit(ahead, service.executors)
         if limit < ahead:
             segment = max(1, min(segment, limit // (2 * service.executors)))

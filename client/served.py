@@ -12,7 +12,7 @@ from feedline.client.reader import Reader
 from feedline.client.shares import Steps
 from feedline.client.subscription import PassRecord, Subscription
 from feedline.pipeline import keys
-from feedline.pipeline.chunk import Chunk, Failure, Positions, end_of, scale, split_at
+from feedline.pipeline.chunk import Chunk, Failure, Positions, end_of, pick, scale, split_at
 from feedline.pipeline.context import Context
 from feedline.pipeline.errors import StateError
 from feedline.pipeline.op import Json, Node, walk
@@ -77,6 +77,17 @@ class _Count:
         self.fetched = self.read = position
 
 
+@dataclass
+class _Fetched:
+    start: int
+    elements: list[Any]
+    saved: Json
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.elements)
+
+
 class _Serving(Node):
     """Numbers this consumer's elements consecutively. It connects when it is first read.
 
@@ -98,7 +109,7 @@ class _Serving(Node):
         self._record: PassRecord | None = None
         self._reader: Reader | None = None
         self._release: Any = lambda: None
-        self._ready: deque[tuple[Chunk, Json]] = deque()
+        self._ready: deque[_Fetched] = deque()
         self._ended = False
 
     def _begin(self) -> Steps:
@@ -126,36 +137,32 @@ class _Serving(Node):
             if segment is None:
                 self._ended = True
             elif elements := segment.elements:
-                numbers = range(count.fetched, count.fetched + len(elements))
-                count.fetched = numbers.stop
                 if self._op.flagged:
                     elements = _flagged(elements, segment.padded)
-                source = self._context.source_number(self._op)
-                self._ready.append((Chunk.from_source(source, numbers, elements), segment.saved))
+                self._ready.append(_Fetched(count.fetched, elements, segment.saved))
+                count.fetched += len(elements)
                 return True
         return False
 
-    def _head(self) -> Chunk | None:
-        return self._ready[0][0] if self._ready or self._fetch() else None
+    def _head(self) -> _Fetched | None:
+        return self._ready[0] if self._ready or self._fetch() else None
 
     def pass_over(self, position: int) -> None:
-        count = self._count
-        while count.read < position and (head := self._head()):
-            passed = min(len(head), position - count.read)
-            self._saved = self._ready.popleft()[1]
-            if passed < len(head):
-                self._ready.appendleft((head[passed:], self._saved))
-            count.read += passed
+        while self._count.read < position and (head := self._head()):
+            self._count.read = min(position, head.end)
+            if self._count.read == head.end:
+                self._saved = self._ready.popleft().saved
 
     def get(self, positions: Positions) -> Chunk:
-        parts = []
+        parts, source = [], self._context.source_number(self._op)
         while len(positions):
             self.pass_over(int(positions[0]))
             if (head := self._head()) is None:
                 self._finish()
                 break
-            here, positions = split_at(positions, self._count.read + len(head))
-            parts.append(head.take(scale(here, 1, -self._count.read)))
+            here, positions = split_at(positions, head.end)
+            elements = pick(head.elements, scale(here, 1, -head.start))
+            parts.append(Chunk.from_source(source, here, elements))
             self.pass_over(end_of(here))
         return Chunk.join(parts)
 
@@ -170,7 +177,7 @@ class _Serving(Node):
         return min(self._count.fetched, cap)
 
     def at_hand(self) -> int:
-        return len(self._head() or ())
+        return head.end - self._count.read if (head := self._head()) else 0
 
     def save(self) -> Json:
         subscription = self._op.subscription
@@ -179,7 +186,7 @@ class _Serving(Node):
             self._first,
             self._count.read,
             self._reader.book.total if self._reader else None,
-            subscription.detail(self._ready[0][1] if self._ready else self._saved),
+            subscription.detail(self._ready[0].saved if self._ready else self._saved),
             NO_QUEUE_STATE if subscription.options.mode == "queue" else "",
         )
 

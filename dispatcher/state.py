@@ -156,7 +156,7 @@ class State:
             job.seats.add(seat)
         self.consumers[consumer.id] = job.consumers[consumer.id] = consumer
         self._save(consumer)
-        if not job.tasks or self._task_count(job) != len(job.tasks) or _is_picky(consumer):
+        if self._task_count(job) != len(job.tasks) or _is_picky(consumer):
             self.changed.add(job.id)
         return consumer
 

@@ -82,9 +82,8 @@ class LocalCluster:
 def _stop(children: list[tuple[subprocess.Popen[bytes], int]], pid: int) -> None:
     if os.getpid() != pid:  # A forked child must not stop its parent's cluster.
         return
-    for child, _ in children:
+    for child, lifeline in reversed(children):
         child.send_signal(signal.SIGINT)
-    for child, lifeline in children:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_STOP_SECONDS)
         child.kill()

@@ -51,8 +51,7 @@ class Chunk:
     def take(self, indices: Positions) -> "Chunk":
         if isinstance(indices, range):
             return self[indices.start : indices.stop : indices.step]
-        elements = self.elements
-        return Chunk([elements[i] for i in indices.tolist()], self.origins.take(indices, axis=0))
+        return Chunk(pick(self.elements, indices), self.origins.take(indices, axis=0))
 
     @staticmethod
     def of(elements: list[Any], origins: Sequence[Sequence[int]] | None = None) -> "Chunk":
@@ -88,6 +87,13 @@ class Chunk:
         placed = self.fold_origins() + np.arange(start, start + len(self))
         running: Hashes = keys.hashes(1, placed).cumsum()
         return running + np.uint64(before)
+
+
+def pick(values: Sequence[Any], indices: Positions) -> list[Any]:
+    if isinstance(indices, range):
+        part = values[indices.start : indices.stop : indices.step]
+        return part if isinstance(part, list) else list(part)
+    return [values[i] for i in indices.tolist()]
 
 
 def failures_in(elements: Sequence[Any]) -> list[int]:

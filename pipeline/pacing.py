@@ -9,7 +9,7 @@ from feedline.pipeline import trees
 T = TypeVar("T")
 
 MAX_CHUNK = 4096
-CHUNK_SECONDS = 0.005
+CHUNK_SECONDS = 0.02
 CHUNK_BYTES = 4 << 20
 MARK_SECONDS = 0.01
 _GROWTH = 4

@@ -1,7 +1,7 @@
 """Turns a list of elements into a pickled envelope and array buffers that travel beside it.
 
-Every large array gets a buffer of its own and every small one is copied out of what carried it.
-So keeping a batch's labels does not keep its images.
+Every large array, and every field of small ones, has a buffer of its own. So keeping a batch's
+labels does not keep its images.
 """
 
 import functools
@@ -9,6 +9,7 @@ import io
 import operator
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -25,6 +26,9 @@ from feedline.transport.limits import MAX_ELEMENT_BYTES
 LARGE_BYTES = 64 << 10
 _MIN_COLUMN = 4
 _MAX_COLUMN_DEPTH = 8
+_MAX_LENT_BYTES = 64 << 20
+_MAX_LENT_BUFFERS = 256
+_lent: dict[int, int] = {}
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
@@ -174,13 +178,30 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _lend(data: Any) -> Any:
+    """The buffer as an array that rows may be views of, or None if they must be copies.
+
+    A view saves a copy, but one that is kept keeps all the other rows. So only so much is lent.
+    """
+    if sum(_lent.copy().values()) + len(data) > _MAX_LENT_BYTES or len(_lent) >= _MAX_LENT_BUFFERS:
+        return None
+    root = np.frombuffer(memoryview(data), np.uint8)
+    _lent[id(root)] = root.nbytes
+    weakref.finalize(root, _lent.pop, id(root)).atexit = False
+    return root
+
+
 def _rows(data: Any, dtype: Any, shape: tuple[int, ...]) -> list[Any]:
+    if (root := _lend(data)) is not None:
+        return list(np.ndarray(shape, dtype, root))
     return list(map(np.ndarray.copy, np.ndarray(shape, dtype, data)))
 
 
 def _runs(data: Any, dtype: Any, row: tuple[int, ...], lengths: list[int]) -> list[Any]:
-    whole: Any = np.ndarray((sum(lengths), *row), dtype, data)
-    return [whole[a:b].copy() for a, b in pairwise(accumulate(lengths, initial=0))]
+    root = _lend(data)
+    whole: Any = np.ndarray((sum(lengths), *row), dtype, data if root is None else root)
+    runs = [whole[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+    return list(map(np.ndarray.copy, runs)) if root is None else runs
 
 
 def _dicts(names: tuple[Any, ...], *columns: list[Any]) -> list[Any]:

@@ -120,12 +120,14 @@ class Service:
         line: Line = deque()
 
         async def take_in() -> None:
+            fetched_for = None
             async for request in requests:
                 read, parcels = request.read, {}
                 sender.free(request.freed)
                 held.readers[sender] = frozenset([read.epoch, *read.live_epochs])
                 held.shared |= read.keep
-                if held.job.awaits_leftovers(read):
+                if held.job.awaits_leftovers(read) and read.epoch != fetched_for:
+                    fetched_for = read.epoch
                     parcels = await leftovers.fetch(job, read, self.address, self._key)
                 await room.acquire()
                 work = functools.partial(reading.answer, read, parcels)

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.pipeline import cursor as cursors
 from feedline.pipeline import trees
-from feedline.pipeline.chunk import Positions, as_array, compact, end_of, split_at
+from feedline.pipeline.chunk import Positions, as_array, compact, end_of, pick, scale, split_at
 from feedline.pipeline.context import Context, Leftovers
 from feedline.pipeline.cursor import Cursor
 from feedline.pipeline.errors import DivergenceError, ServiceError
@@ -158,7 +158,7 @@ class LaneTask(Task):
                     answer.reply.digests[position] = int(digests[position - start - 1])
             here, missing = split_at(missing, cursor.position)
             whole = len(here) == len(elements)
-            wanted = elements if whole else [elements[i] for i in (as_array(here) - start).tolist()]
+            wanted = elements if whole else pick(elements, scale(here, 1, -start))
             answer.reply.nbytes += trees.total_nbytes(wanted)
             computed += wanted
             skip = 0 if read.keep else max(stop or read.until, read.since, start) - start

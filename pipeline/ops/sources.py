@@ -11,7 +11,7 @@ import xxhash
 
 from feedline.pipeline import trees
 from feedline.pipeline.calls import Caller
-from feedline.pipeline.chunk import Chunk, Positions, as_array, split_at
+from feedline.pipeline.chunk import Chunk, Positions, as_array, pick, split_at
 from feedline.pipeline.collate import Table
 from feedline.pipeline.context import Context
 from feedline.pipeline.op import Node, Op
@@ -45,12 +45,6 @@ class Lookup(Node):
         return min(self._length, cap)
 
 
-def _pick(values: Any, indices: Positions) -> list[Any]:
-    if isinstance(indices, range):
-        return list(values[indices.start : indices.stop : indices.step])
-    return [values[i] for i in indices.tolist()]
-
-
 @dataclass(frozen=True, eq=False)
 class Range(Source):
     name = "range"
@@ -66,7 +60,7 @@ class Range(Source):
         values = self.values
         if isinstance(indices, np.ndarray) and max(abs(values.start), abs(values.stop)) < 2**62:
             return (indices * values.step + values.start).tolist()  # type: ignore[no-any-return]
-        return _pick(values, indices)
+        return pick(values, indices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +91,7 @@ class Items(Source):
         return len(self.items)
 
     def lookup(self, indices: Positions) -> list[Any]:
-        items = _pick(self.items, indices)
+        items = pick(self.items, indices)
         return trees.copies(items) if self.copied else items
 
 
@@ -117,7 +111,7 @@ class Files(Source):
         return xxhash.xxh3_64_hexdigest(os.fsencode("\0".join(self.paths)))
 
     def lookup(self, indices: Positions) -> list[Any]:
-        return _pick(self.paths, indices)
+        return pick(self.paths, indices)
 
     def record(self, index: int) -> str:
         return f"file {self.paths[index]}"

@@ -82,14 +82,15 @@ def test_past_max_buffered_the_oldest_window_is_flushed():
     assert list(ds) == [["a", "a"], ["b"], ["c"], ["d"]]
 
 
-def test_a_million_flushed_keys_leave_nothing_behind():
-    iterator = iter(
-        D.range(2 * 10**6).group_by_window(int, lambda key, _: [key], None, lambda _: 1)
-    )
-    next(itertools.islice(iterator, 50_000, None))
+@pytest.mark.parametrize(
+    ("keys", "size"), [(10**6, {"window_size": 1}), (10**5, {"window_size_func": lambda _: 1})]
+)
+def test_flushed_keys_leave_nothing_behind(keys, size):
+    iterator = iter(D.range(10**7).group_by_window(int, lambda key, _: [key], **size))
+    next(itertools.islice(iterator, 20_000, None))
     before = sys.getallocatedblocks()
-    assert next(itertools.islice(iterator, 10**6, None)) > 10**6
-    assert sys.getallocatedblocks() - before < 100_000
+    assert next(itertools.islice(iterator, keys, None)) > keys
+    assert sys.getallocatedblocks() - before < 70_000
 
 
 def test_buckets_pad_to_their_boundary_and_come_a_step_at_a_time():

@@ -180,7 +180,7 @@ def test_close_is_prompt_and_ends_a_wait_in_another_thread(cluster, tmp_path):
 
 
 def test_a_loader_that_is_dropped_leaves_its_job(address, job):
-    outcomes(D.range(99).distribute(address, job_name=job), 1)
+    outcomes(D.range(99).distribute(address, job_name=job, trainer_id="a"), 1)
     gc.collect()
     wait_until(lambda: job not in [each["name"] for each in status.fetch(address, 30)["jobs"]])
 

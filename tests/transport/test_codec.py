@@ -1,6 +1,7 @@
 import collections
 import copy
 import pickle
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -59,10 +60,15 @@ def test_large_arrays_travel_beside_the_envelope_and_never_share_memory():
     assert np.array_equal(second, array)
 
 
-def test_rows_of_a_column_own_their_memory():
-    found = round_trip([np.full(n % 3 + 500, n) for n in range(100)])
-    assert [(len(row), row[0]) for row in found] == [(n % 3 + 500, n) for n in range(100)]
-    assert all(row.flags.owndata for row in found)
+@pytest.mark.parametrize("ragged", [0, 1])
+def test_keeping_a_few_rows_does_not_keep_every_column(ragged):
+    rows = [np.full(n % 3 * ragged + 500, n) for n in range(1000)]
+    tracemalloc.start()
+    kept = [round_trip(rows)[n] for n in range(100)]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert all(np.array_equal(a, b) for a, b in zip(kept, rows))
+    assert held < 70 << 20  # Of 400 MB.
 
 
 def test_unlike_elements_keep_their_types_and_order_of_keys():
