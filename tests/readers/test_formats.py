@@ -20,6 +20,7 @@ from readers.files import (
 )
 
 import feedline as fl
+from feedline.pipeline import pacing
 from feedline.pipeline.planner import plan_of
 from feedline.pipeline.readers.raw import Raw
 
@@ -110,6 +111,7 @@ def test_compression_that_the_name_hides_is_named_once(tmp_path, small_pieces, f
 @every_format
 def test_a_restore_seeks(tmp_path, monkeypatch, small_pieces, form):
     small_pieces(piece=1 << 30, block=4096)
+    monkeypatch.setattr(pacing, "MAX_CHUNK", 4)  # A restore replays the last chunk.
     count, rng = 300, random.Random(0)
     texts = [rng.randbytes(2000).hex() for _ in range(count)]
     make = {
