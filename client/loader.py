@@ -30,7 +30,7 @@ class DataServiceDataset(Dataset):
         return self._then(Served(self._subscription, flagged=True))
 
     def stats(self) -> dict[str, Any]:
-        """Counts since the loader was made. They include what it has read ahead."""
+        """Counts since the loader was made. They include what it has read ahead in an epoch."""
         counts, supply = self._subscription.statistics, self._subscription.supply
         return {
             "elements": counts.elements,

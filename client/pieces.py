@@ -39,7 +39,6 @@ class Supply:
 
     service: Service
     flow: Flow
-    statistics: Statistics
     keep: bool
     """Whether executors should keep what a lane produces, for other ranks."""
     live_epochs: list[int]
@@ -49,6 +48,7 @@ class Pieces:
     """When a lane's end shifts the order, what was asked for under the old order is used still."""
 
     def __init__(self, supply: Supply, epoch: int, book: Book) -> None:
+        self.statistics = Statistics()
         self.stale = False
         """Whether a reply has shown that what was planned will not come out as planned."""
         self._supply = supply
@@ -134,7 +134,7 @@ class Pieces:
         if reply.error or reply.diverged:
             raise ServiceError(reply.error) if reply.error else DivergenceError()
         self._supply.flow.observe(reply)
-        self._supply.statistics.observe(reply)
+        self.statistics.observe(reply)
         self.stale |= self._book.absorb(piece.lane, reply, delivery.address)
         if not glance and (
             reply.count < len(piece.positions) or self._book.unsure(piece.lane, piece.until)

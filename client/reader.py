@@ -60,6 +60,7 @@ class Reader:
         self._steps = steps
         self.share = share
         self._pieces = Pieces(supply, epoch, book)
+        self.statistics = self._pieces.statistics
         self._planned: deque[Segment] = deque()
         self._unplanned: deque[range] = deque()
         self._ahead = 0  # Steps in the planned segments.
@@ -165,7 +166,7 @@ class Reader:
         for piece in pieces:
             self._pieces.take_in(piece)
         if waits:
-            self._supply.statistics.waited += time.perf_counter() - began
+            self.statistics.waited += time.perf_counter() - began
             idle = self._pieces.outstanding() < self._supply.service.executors
             if idle and len(self._planned) > 2 and not self._exhausted:
                 self._supply.flow.starved()

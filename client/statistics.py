@@ -14,6 +14,11 @@ class Statistics:
     dropped: int = 0
     waited: float = 0.0
 
+    def take_from(self, other: "Statistics") -> None:
+        for name, count in vars(other).items():
+            setattr(self, name, getattr(self, name) + count)
+            setattr(other, name, 0)
+
     def observe(self, reply: Reply) -> None:
         self.reads += 1
         self.elements += reply.count

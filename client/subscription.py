@@ -97,7 +97,7 @@ class Subscription:
             self.layout = Layout(lanes, self.layout.block_length, self.layout.sharded)
             keep = self.options.job_name is not None or self.options.count > 1
             self.supply, self._pid = (
-                Supply(service, self.flow, self.statistics, keep, []),
+                Supply(service, self.flow, keep, []),
                 os.getpid(),
             )
             self._leave = weakref.finalize(self, _leave, service, self._readers, self._pid)
@@ -193,6 +193,8 @@ class Subscription:
                     # The next reads go out before any time is spent on unpickling.
                     self._read_ahead(reader)
                     segment.assemble()
+            # Only now, so that what is read ahead of an epoch does not count before it begins.
+            self.statistics.take_from(reader.statistics)
         except Exception:
             if self.closed:  # By another thread, in the middle of this.
                 raise ValueError(CLOSED) from None

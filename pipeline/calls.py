@@ -55,7 +55,8 @@ class Caller:
         note = f"Raised in {self._op.label}, on {self._context.record(origin)}."
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
-        return Failure(error)
+        # A package that one worker lacks is no bad record, and must not thin out the data.
+        return Failure(error, self._runtime.managed and isinstance(error, ModuleNotFoundError))
 
     def each(
         self,

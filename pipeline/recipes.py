@@ -11,6 +11,7 @@ from feedline.pipeline import checks
 from feedline.pipeline.collate import Collate, Padding, Table
 from feedline.pipeline.op import Described, Op, Unary
 from feedline.pipeline.ops.batch import Batch
+from feedline.pipeline.ops.concatenate import Concatenate
 from feedline.pipeline.ops.group import Key, Windows
 from feedline.pipeline.ops.interleave import Interleave
 from feedline.pipeline.ops.mix import Sample
@@ -97,9 +98,17 @@ class batches:  # Named as errors should show it.
 
     def __call__(self, window: tuple[int, list[Any]]) -> Described:
         bucket, elements = window
+        size, larger = divmod(len(elements), self.per_step)
+        if size == 0:  # Too few for a step of their own.
+            size, larger = min(len(elements), self.sizes[bucket]), 0
+        cut = larger * (size + 1)
+        # A bucket's leftovers are spread evenly, so that they too fill a step.
+        parts = [
+            Batch(Items(part, copied=False), n, False, self.collate_fn, self.paddings[bucket])
+            for part, n in ((elements[:cut], size + 1), (elements[cut:], size))
+        ]
         inner = Described()
-        source = Items(elements, copied=False)
-        inner._op = Batch(source, self.sizes[bucket], False, self.collate_fn, self.paddings[bucket])
+        inner._op = Concatenate(tuple(parts)) if larger else parts[1]
         return inner
 
 

@@ -101,6 +101,8 @@ class _Grouping(Gathering):
 
     def flush(self) -> Chunk:
         in_order = sorted(self._windows, key=lambda key: (isinstance(key, str), key))
+        if buckets := self._op.buckets:  # Those too small for a step would shift the others.
+            in_order.sort(key=lambda key: len(self._windows[key][1]) < buckets[2])
         return chunk_of([self._emit(key) for key in in_order])
 
     def held(self) -> Iterable[Entry]:

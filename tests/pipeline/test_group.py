@@ -93,6 +93,11 @@ def test_flushed_keys_leave_nothing_behind(keys, size):
     assert sys.getallocatedblocks() - before < 70_000
 
 
+def test_a_buckets_leftovers_fill_a_step_of_their_own_unless_there_are_too_few():
+    ds = D.from_sequence([[1]] * 2 + [[1] * 5] * 7).bucket_by_sequence_length(len, [4], [8, 8], 3)
+    assert [batch.shape for batch in ds] == [(3, 5), (2, 5), (2, 5), (2, 1)]
+
+
 def test_buckets_pad_to_their_boundary_and_come_a_step_at_a_time():
     lengths = [1, 5, 2, 6, 3, 7, 1, 4]
     ds = D.from_sequence([[1] * n for n in lengths])

@@ -113,7 +113,7 @@ def test_coordinated_steps_stay_in_one_bucket(group, failing):
     dataset = bucketed(dataset.map(fails_now_and_then) if failing else dataset, 4)
     steps = steps_of(in_step_order(group(dataset, 4, last_step="uneven", lanes=3)), 4)
     widths = [{None if batch is None else batch.shape[1] for batch in step} for step in steps]
-    assert all(len(each) == 1 for each in widths[:-3])  # Only the buckets' leftovers share steps.
+    assert all(len(each) == 1 for each in widths[:-1])  # Buckets with under 4 left share a step.
     assert ({None} in widths) == failing
     rows = sum(len(batch) for step in steps for batch in step if batch is not None)
     assert rows == sum(len(batch) for batch in dataset.ignore_errors(log_warning=False))

@@ -133,6 +133,15 @@ def test_the_next_epoch_is_read_ahead(address, tmp_path):
         assert len(tally.calls()) <= 15
 
 
+def test_dropped_records_are_counted_with_their_epoch(address):
+    dataset = D.range(100).map(lambda i: 1 // (i % 10)).ignore_errors(log_warning=False)
+    with dataset.distribute(address, lanes=4) as loader:
+        assert [(len(list(loader)), loader.stats()["dropped"]) for _ in "ab"] == [
+            (90, 10),
+            (90, 20),
+        ]
+
+
 def test_leftovers_reach_the_closing_lane_without_being_computed_again(address, tmp_path):
     tally = Tally(tmp_path)
     dataset = stream(D.range(100)).map(tally).batch(32)

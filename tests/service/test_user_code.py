@@ -29,7 +29,7 @@ def write(folder, files):
 
 def start(folder, *arguments):
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "random"}
-    command = [sys.executable, "train.py", *map(str, arguments)]
+    command = [sys.executable, "-W", "ignore:This process", "train.py", *map(str, arguments)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes)
 
@@ -287,7 +287,7 @@ def test_a_missing_package_names_the_worker(address, tmp_path, monkeypatch):
     with pytest.raises(fl.ServiceError, match=expected):
         list(D.range(3).map(only_here.load).distribute(address))
     with pytest.raises(ModuleNotFoundError, match=expected):
-        list(D.range(3).map(lambda _: __import__("only_here")).distribute(address))
+        list(D.range(3).map(lambda _: __import__("only_here")).ignore_errors().distribute(address))
 
 
 def test_another_python_version_names_the_worker_and_both_versions(address, monkeypatch):
