@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from feedline.client.book import Book
 from feedline.client.pieces import Piece, Pieces, Supply
 from feedline.client.shares import Share, Steps
-from feedline.pipeline.chunk import Positions, as_array, compact
+from feedline.pipeline.chunk import Positions, as_array, compact, pick
 from feedline.pipeline.keys import Ints
 from feedline.pipeline.op import Json
 
@@ -31,25 +32,27 @@ class Segment:
     saved: Json = None
 
     def assemble(self) -> None:
-        filled = [part for part in self.parts if len(part[0])]
-        self.parts = []
-        if (
-            len(filled) == 1
-            and len(filled[0][2]) == 1
-            and len(filled[0][2][0].positions) == self.count
-        ):
-            self.elements = filled[0][2][0].elements()
-            return
-        slots = np.empty(self.count, object)
-        for positions, places, pieces in filled:
-            wanted = as_array(positions)
-            for piece in pieces:
-                if len(held := as_array(piece.positions)):
-                    at = np.searchsorted(held, wanted).clip(max=len(held) - 1)
-                    hits = np.flatnonzero(held[at] == wanted)
-                    elements = np.fromiter(piece.elements(), object, len(held))
-                    slots[hits if places is None else places[hits]] = elements[at[hits]]
-        self.elements = slots.tolist()
+        parts, self.parts = self.parts, []
+        self.elements = [None] * self.count
+        for positions, places, pieces in parts:
+            elements = _elements_at(positions, pieces)
+            slots = range(self.count) if places is None else compact(places)
+            if isinstance(slots, range):
+                self.elements[slots.start : slots.stop : slots.step] = elements
+            else:
+                for slot, element in zip(slots.tolist(), elements):
+                    self.elements[slot] = element
+
+
+def _elements_at(positions: Positions, pieces: list[Piece]) -> list[Any]:
+    if not len(positions):
+        return []
+    if len(pieces) == 1 and len(pieces[0].positions) == len(positions):
+        return pieces[0].elements()
+    held = np.concatenate([as_array(piece.positions) for piece in pieces])
+    order = np.argsort(held, kind="stable")
+    elements = list(chain.from_iterable(piece.elements() for piece in pieces))
+    return pick(elements, order[np.searchsorted(held, as_array(positions), sorter=order)])
 
 
 class Reader:

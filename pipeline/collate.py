@@ -1,5 +1,7 @@
 """Stacking elements into a batch, and cutting a batch into rows."""
 
+import contextlib
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +36,7 @@ def stack(values: Sequence[Any], padding: Padding | None = None, path: str = "")
         numbers = np.array(values)
         exact = float in kinds or numbers.dtype.kind != "f"  # Large integers may become floats.
         return numbers if exact else np.array(values, object)
-    if type(None) in kinds:
+    if type(None) in kinds or kinds <= {str, bytes}:
         return list(values)
     first = values[0]
     if trees.is_tensor(first):
@@ -87,7 +89,14 @@ def _only_text(value: Any) -> bool:
 def _stack_fields(
     values: Sequence[Any], first: Mapping[Any, Any], padding: Padding | None, path: str
 ) -> Any:
-    rows: list[Any] = list(map(trees.fields_of, values))
+    plain = set(map(type, values)) == {dict}
+    rows: Any = values if plain else list(map(trees.fields_of, values))
+    if plain and set(map(len, rows)) == {len(first)} and not padding:
+        with contextlib.suppress(KeyError):  # Other names, which the check below reports.
+            taken = [list(map(operator.itemgetter(name), rows)) for name in first]
+            return {
+                name: stack(each, None, f"{path}[{name!r}]") for name, each in zip(first, taken)
+            }
     for value, row in zip(values, rows):
         if row is None or row.keys() != first.keys():
             other = f"is a {type(value).__name__}" if row is None else f"has {list(row)}"

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from feedline.pipeline.chunk import Chunk
+from feedline.pipeline.chunk import Chunk, Positions
 from feedline.pipeline.context import Context, Entry, Leftover, Run
 from feedline.pipeline.op import Json, Node, Unary
 from feedline.pipeline.ops.concatenate import Chain
@@ -49,7 +49,7 @@ class Gathering(Stream):
         self._done = False
 
     @abstractmethod
-    def add(self, entries: list[Entry]) -> Chunk:
+    def add(self, positions: Positions, chunk: Chunk) -> Chunk:
         """Takes in the next elements and gives the groups that they complete."""
 
     @abstractmethod
@@ -73,8 +73,9 @@ class Gathering(Stream):
     def read(self, count: int) -> Chunk | None:
         if self._done:
             return None
-        if entries := self.tape.read(count):
-            return self.add(entries)
+        start = self.tape.position
+        if chunk := self.tape.read_chunk(count):
+            return self.add(range(start, self.tape.position), chunk)
         last = None
         if self._handing.handover is None or self._context.closing:
             last = self.flush()

@@ -2,11 +2,10 @@
 
 import bisect
 from collections.abc import Callable, Iterable
-from itertools import count as count_from
 
 import numpy as np
 
-from feedline.pipeline.chunk import Chunk, compact
+from feedline.pipeline.chunk import Chunk, Positions, as_array, compact
 from feedline.pipeline.context import Entry
 from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.op import Json, Node
@@ -20,6 +19,14 @@ _SPARE_MARKS = 256
 
 def chunk_of(entries: list[Entry]) -> Chunk:
     return Chunk.of([entry[1] for entry in entries], [entry[2] for entry in entries])
+
+
+def positions_of(entries: list[Entry]) -> Positions:
+    return np.array([entry[0] for entry in entries], np.int64)
+
+
+def entries_of(positions: Positions, chunk: Chunk) -> list[Entry]:
+    return list(zip(as_array(positions).tolist(), chunk.elements, chunk.origins.tolist()))
 
 
 class Tape:
@@ -39,14 +46,17 @@ class Tape:
         self._prune_at = _SPARE_MARKS
 
     def read(self, count: int) -> list[Entry]:
+        start, chunk = self.position, self.read_chunk(count)
+        return entries_of(range(start, self.position), chunk)
+
+    def read_chunk(self, count: int) -> Chunk:
         if self._timer.due():
             self._mark(self.position, self._timer.run(self._source.save))
         chunk = self._source.get(range(self.position, self.position + count))
-        entries = list(zip(count_from(self.position), chunk.elements, chunk.origins.tolist()))
-        if entries:
-            self.position += len(entries)
-            self._last = [(entries[-1][0], None, entries[-1][2])]
-        return entries
+        if len(chunk):
+            self.position += len(chunk)
+            self._last = [(self.position - 1, None, chunk.origins[-1].tolist())]
+        return chunk
 
     def _mark(self, position: int, state: Json, gap: int = 1) -> None:
         if len(self._marks) >= self._prune_at:
@@ -93,7 +103,7 @@ class Tape:
             self._source.load(mark)
             positions = start + np.cumsum(gaps, dtype=np.int64)
             chunk = self._source.get(compact(positions))
-            entries += zip(positions.tolist(), chunk.elements, chunk.origins.tolist())
+            entries += entries_of(positions, chunk)
         if _digest(entries) != digest:
             raise DivergenceError
         if entries:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
+LARGE_BYTES = 64 << 10
+"""What is smaller stays in the envelope."""
+
 
 class Outgoing:
     """Arrays of one dtype and row shape that travel as one buffer, copied only once."""

@@ -13,7 +13,7 @@ import numpy as np
 from feedline.protos.executor_pb2 import Door, Payload, Reply
 from feedline.transport import background, codec, doors
 from feedline.transport.arena import Arena, ArenaView
-from feedline.transport.buffers import Bytes, Outgoing, compressor
+from feedline.transport.buffers import LARGE_BYTES, Bytes, Outgoing, compressor
 from feedline.transport.channels import PART_BYTES
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -48,7 +48,7 @@ class Sender:
         if self._compress:
             envelope = self._compress(envelope)
             buffers = [Outgoing.of(self._compress(each.contiguous().data)) for each in buffers]
-        if len(envelope) < codec.LARGE_BYTES:
+        if len(envelope) < LARGE_BYTES:
             reply.payload.envelope = envelope
         else:
             buffers.insert(0, Outgoing.of(envelope))

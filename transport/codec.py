@@ -9,33 +9,23 @@ import io
 import operator
 import pickle
 import sys
-import weakref
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from feedline.pipeline import trees
 from feedline.pipeline.chunk import Failure
-from feedline.transport.buffers import Outgoing
+from feedline.transport.buffers import LARGE_BYTES, Outgoing
+from feedline.transport.columns import Call, column, is_dense_tensor, is_plain
 from feedline.transport.exceptions import reduce_failure
 from feedline.transport.limits import MAX_ELEMENT_BYTES
-
-LARGE_BYTES = 64 << 10
-_MIN_COLUMN = 4
-_MAX_COLUMN_DEPTH = 8
-_MAX_LENT_BYTES = 64 << 20
-_MAX_LENT_BUFFERS = 256
-_lent: dict[int, int] = {}
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 def encode(elements: list[Any]) -> tuple[bytes, list[Outgoing]]:
     """An element that cannot be pickled, or is too large, becomes a failure."""
     try:
-        return _encode(_column(elements, 0))
+        return _encode(column(elements))
     except Exception:
         return _encode(list(map(_sendable, elements)))
 
@@ -62,13 +52,6 @@ def _sendable(element: Any) -> Any:
     return element
 
 
-class _Call:
-    """Unpickles as `function(*arguments)`."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.reduced = (function, arguments)
-
-
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, in_band: bool) -> None:
         self.buffers: list[Outgoing] = []
@@ -89,18 +72,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is _Call:
+        if kind is Call:
             return value.reduced
         if kind is Outgoing:
             return _same, (self._place(value),)
-        if (kind is np.ndarray or kind is np.memmap) and _is_plain(value.dtype):
+        if (kind is np.ndarray or kind is np.memmap) and is_plain(value.dtype):
             data = self._place(Outgoing([value], value.nbytes))
             return np.ndarray, (value.shape, value.dtype, data)
         if kind is Failure:
             return reduce_failure(value, lambda part: _encode(part, in_band=True)[0])
         if isinstance(value, type) and value.__module__ == "__main__":
             return _main_class, (value.__qualname__, cloudpickle.dumps(value))
-        if _is_dense_tensor(value):
+        if is_dense_tensor(value):
             # Its own pickle would hold the whole storage that it is a view of.
             flat = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
             data = flat.view(sys.modules["torch"].uint8).numpy() if flat.numel() else None
@@ -118,106 +101,8 @@ def _take_buffer(
     return ours is None
 
 
-def _is_plain(dtype: np.dtype[Any]) -> bool:
-    return not dtype.hasobject and dtype.itemsize > 0
-
-
-def _is_dense_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or type(value) is not torch.Tensor:
-        return False
-    odd = value.is_quantized or value.is_nested or value.layout != torch.strided
-    return bool(value.is_cpu and not odd)
-
-
-def _column(values: list[Any], depth: int) -> Any:
-    """Something that unpickles as `values`. Like arrays are stacked, as each costs 7 µs alone."""
-    kinds = set(map(type, values))
-    if len(kinds) != 1 or depth > _MAX_COLUMN_DEPTH or kinds <= trees.ATOMS:
-        return values
-    kind, first = kinds.pop(), values[0]
-    if kind is np.ndarray:
-        return _array_column(values)
-    if len(values) < _MIN_COLUMN and not (kind in (dict, tuple) and len(values) > 1):
-        return values
-    if issubclass(kind, np.number | np.bool_) and len(set(map(_dtype, values))) == 1:
-        return _Call(list, np.array(values))
-    if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, values))) == 1:
-        columns = (_column(list(map(operator.itemgetter(k), values)), depth + 1) for k in first)
-        return _Call(_dicts, tuple(first), *columns)
-    if kind is tuple and first and len(set(map(len, values))) == 1:
-        return _Call(_tuples, *(_column(list(column), depth + 1) for column in zip(*values)))
-    if _is_dense_tensor(first) and all(map(_converts_to_numpy, values)):
-        return _Call(_tensors, _array_column([value.numpy() for value in values]))
-    return values
-
-
-def _converts_to_numpy(tensor: Any) -> bool:
-    known = str(tensor.dtype).rstrip("0123456789") in ("torch.float", "torch.int", "torch.uint")
-    return known and _is_dense_tensor(tensor) and not (tensor.requires_grad or tensor.is_neg())
-
-
-def _array_column(arrays: list[Any]) -> Any:
-    first, shapes = arrays[0], set(map(_shape, arrays))
-    rows = {shape[1:] if shape else None for shape in shapes}
-    dtypes = list(map(_dtype, arrays))
-    alike = len(rows) == 1 and None not in rows and dtypes.count(first.dtype) == len(dtypes)
-    if alike and len(arrays) >= _MIN_COLUMN and _is_plain(first.dtype):
-        lengths = [len(first)] * len(arrays) if len(shapes) == 1 else list(map(len, arrays))
-        row_bytes = first.itemsize * int(np.prod(first.shape[1:]))
-        if max(lengths) * row_bytes < LARGE_BYTES:
-            buffer = Outgoing(arrays, sum(lengths) * row_bytes)
-            if len(shapes) == 1:
-                return _Call(_rows, buffer, first.dtype, (len(arrays), *first.shape))
-            return _Call(_runs, buffer, first.dtype, first.shape[1:], lengths)
-    # Views, because pickle would give back one array where a function returned one twice.
-    return [array.view() for array in arrays]
-
-
 def _same(value: Any) -> Any:
     return value
-
-
-def _lend(data: Any) -> Any:
-    """The buffer as an array that rows may be views of, or None if they must be copies.
-
-    A view saves a copy, but one that is kept keeps all the other rows. So only so much is lent.
-    """
-    if sum(_lent.copy().values()) + len(data) > _MAX_LENT_BYTES or len(_lent) >= _MAX_LENT_BUFFERS:
-        return None
-    root = np.frombuffer(memoryview(data), np.uint8)
-    _lent[id(root)] = root.nbytes
-    weakref.finalize(root, _lent.pop, id(root)).atexit = False
-    return root
-
-
-def _rows(data: Any, dtype: Any, shape: tuple[int, ...]) -> list[Any]:
-    if (root := _lend(data)) is not None:
-        return list(np.ndarray(shape, dtype, root))
-    return list(map(np.ndarray.copy, np.ndarray(shape, dtype, data)))
-
-
-def _runs(data: Any, dtype: Any, row: tuple[int, ...], lengths: list[int]) -> list[Any]:
-    root = _lend(data)
-    whole: Any = np.ndarray((sum(lengths), *row), dtype, data if root is None else root)
-    runs = [whole[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
-    return list(map(np.ndarray.copy, runs)) if root is None else runs
-
-
-def _dicts(names: tuple[Any, ...], *columns: list[Any]) -> list[Any]:
-    dicts = [{names[0]: value} for value in columns[0]]
-    for name, column in zip(names[1:], columns[1:]):
-        for row, value in zip(dicts, column):
-            row[name] = value
-    return dicts
-
-
-def _tuples(*columns: list[Any]) -> list[Any]:
-    return list(zip(*columns))
-
-
-def _tensors(arrays: list[Any]) -> list[Any]:
-    return list(map(__import__("torch").from_numpy, arrays))
 
 
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:

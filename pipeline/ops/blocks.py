@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from feedline.pipeline.chunk import HOLE, Chunk, Failure
+from feedline.pipeline.chunk import HOLE, Chunk, Failure, Positions
 from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.gathering import Gathering, HandingOver
 from feedline.pipeline.op import Json, Node
-from feedline.pipeline.tape import chunk_of
+from feedline.pipeline.tape import chunk_of, entries_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +35,19 @@ class _Blocking(Gathering):
         self._partial: list[Entry] = []
         self._spare: list[Entry] = []
 
-    def add(self, entries: list[Entry]) -> Chunk:
+    def add(self, positions: Positions, chunk: Chunk) -> Chunk:
         size = self._op.size
-        self._partial += entries
-        whole = len(self._partial) // size * size
-        output = self._partial[:whole]
-        del self._partial[:whole]
-        if self._op.holes:
-            blocks = [output[start : start + size] for start in range(0, whole, size)]
-            output = [entry for block in blocks for entry in self._mend(block)]
-        return chunk_of(output)
+        whole = (len(self._partial) + len(chunk)) // size * size
+        if not whole:
+            self._partial += entries_of(positions, chunk)
+            return Chunk.of([])
+        cut = whole - len(self._partial)
+        started, self._partial = self._partial, entries_of(positions[cut:], chunk[cut:])
+        if not self._op.holes:
+            return Chunk.join([chunk_of(started), chunk[:cut]])
+        entries = started + entries_of(positions[:cut], chunk[:cut])
+        blocks = [entries[start : start + size] for start in range(0, whole, size)]
+        return chunk_of([entry for block in blocks for entry in self._mend(block)])
 
     def _mend(self, block: list[Entry]) -> list[Entry]:
         size = self._op.size

@@ -11,12 +11,12 @@ import numpy as np
 
 from feedline.pipeline import checks
 from feedline.pipeline.calls import Caller
-from feedline.pipeline.chunk import Chunk, Failure
+from feedline.pipeline.chunk import Chunk, Failure, Positions
 from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.gathering import Gathering, HandingOver
 from feedline.pipeline.op import Json, Node
-from feedline.pipeline.tape import chunk_of
+from feedline.pipeline.tape import chunk_of, entries_of, positions_of
 from feedline.pipeline.trees import is_tensor
 
 Key = int | str
@@ -55,15 +55,13 @@ class _Grouping(Gathering):
         self._windows: OrderedDict[Key, tuple[int, list[Entry]]] = OrderedDict()
         self._count = 0
 
-    def add(self, entries: list[Entry]) -> Chunk:
-        chunk = chunk_of(entries)
-        positions = np.array([entry[0] for entry in entries])
+    def add(self, positions: Positions, chunk: Chunk) -> Chunk:
         keys = self._caller.each(self._op.fn, chunk, positions)
         if not {int, str}.issuperset(map(type, keys)):
             keys = self._caller.each(_as_key, Chunk(keys, chunk.origins), positions)
         output: list[Entry] = []
         windows, limit = self._windows, self._op.max_buffered
-        for entry, key in zip(entries, keys):
+        for entry, key in zip(entries_of(positions, chunk), keys):
             window = None if type(key) is Failure else windows.get(key)
             if window is None:
                 size = key if type(key) is Failure else self._size(key, entry)
@@ -110,7 +108,7 @@ class _Grouping(Gathering):
 
     def hold(self, entries: list[Entry], detail: Json) -> None:
         self._windows, self._count = OrderedDict(), 0
-        if entries and len(self.add(entries)):
+        if entries and len(self.add(positions_of(entries), chunk_of(entries))):
             raise DivergenceError
 
 

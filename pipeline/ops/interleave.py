@@ -15,7 +15,7 @@ from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.op import Described, Json, Node, Unary
 from feedline.pipeline.ops.generator import Returned
 from feedline.pipeline.stream import Stream
-from feedline.pipeline.tape import Tape, chunk_of
+from feedline.pipeline.tape import Tape, chunk_of, positions_of
 
 _MAX_OPENED_AT_ONCE = 256
 
@@ -169,8 +169,7 @@ class _Interleaving(Stream):
     def _open(self, entries: list[Entry]) -> list[_Inner]:
         if not entries:
             return []
-        positions = np.array([entry[0] for entry in entries])
-        results = self._caller.each(self._op.fn, chunk_of(entries), positions)
+        results = self._caller.each(self._op.fn, chunk_of(entries), positions_of(entries))
         return list(map(self._inner, entries, results))
 
     def _inner(self, entry: Entry, result: Any) -> _Inner:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from feedline.pipeline.calls import Caller
-from feedline.pipeline.chunk import Chunk, failures_in
+from feedline.pipeline.chunk import Chunk, Positions, failures_in
 from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.gathering import Gathering, HandingOver
 from feedline.pipeline.keys import Ints
 from feedline.pipeline.op import Json, Node
-from feedline.pipeline.tape import chunk_of
+from feedline.pipeline.tape import chunk_of, entries_of, positions_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,18 +38,15 @@ class _Packing(Gathering):
         self._count = 0  # their tokens,
         self._used = 0  # and how many of the first sequence's went into earlier rows.
 
-    def _tokens(self, entries: list[Entry]) -> list[Any]:
-        positions = np.array([entry[0] for entry in entries])
-        return self._caller.each(_as_tokens, chunk_of(entries), positions)
-
-    def add(self, entries: list[Entry]) -> Chunk:
-        sequences = self._tokens(entries)
+    def add(self, positions: Positions, chunk: Chunk) -> Chunk:
+        sequences = self._caller.each(_as_tokens, chunk, positions)
+        entries = entries_of(positions, Chunk(sequences, chunk.origins))
         parts, start = [], 0
         for stop in [*failures_in(sequences), len(sequences)]:
-            for (position, _, origin), tokens in zip(entries[start:stop], sequences[start:stop]):
-                if len(tokens):
-                    self._row.append((position, tokens, origin))
-                    self._count += len(tokens)
+            for entry in entries[start:stop]:
+                if len(entry[1]):
+                    self._row.append(entry)
+                    self._count += len(entry[1])
             if self._count >= self._op.row_length:
                 parts.append(self._rows(self._count // self._op.row_length))
             if stop < len(sequences):
@@ -110,7 +107,7 @@ class _Packing(Gathering):
         return self._used
 
     def hold(self, entries: list[Entry], detail: Json) -> None:
-        sequences = self._tokens(entries) if entries else []
+        sequences = self._caller.each(_as_tokens, chunk_of(entries), positions_of(entries))
         if failures_in(sequences):
             raise DivergenceError
         self._row = [(entry[0], tokens, entry[2]) for entry, tokens in zip(entries, sequences)]

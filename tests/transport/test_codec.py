@@ -75,6 +75,11 @@ def test_unlike_elements_keep_their_types_and_order_of_keys():
     for elements in (
         [{"a": 1, "b": 2}, {"b": 2, "a": 1}] * 3,
         [Pair(1, 2), (1, 2), [1, 2], None, {}, ()],
+        ["", "a\0b", "é", "\ud800"] * 2,
+        ["", "日本", "\ud800", "x"],
+        [["a", "b"], [], ["c", 1], ["d"]],
+        [b"", b"x" * 70_000, b"y", b"z" * 9],
+        [{"a": 1, "b": 2}, {"a": 1}, {"b": 2}, {"a": 1, "b": 2, "c": 3}],
         [np.float32(1), np.float32(2)] * 3,
         [np.zeros(2, "i4"), np.zeros(2, "f4")] * 3,
         [{1: "int"}, {True: "bool"}] * 3,
