@@ -33,6 +33,7 @@ class Router:
         self._opening = opening
         self._leaving: set[Link] = set()
         self._pending: list[Ticket] = []
+        self._crashing: set[int] = set()
         self._serials = itertools.count()
         self._pause: asyncio.TimerHandle | None = None
         self._refusals: set[str] = set()
@@ -44,7 +45,7 @@ class Router:
         opening = self._opening
         opening.job, opening.dataset, opening.digest = refresh.job, refresh.dataset, refresh.digest
         opening.lanes = refresh.lanes
-        opening.crashing[:] = {*opening.crashing, *refresh.crashing}
+        self._crashing.update(refresh.crashing)  # Kept, also if the dispatcher forgets.
         names = [executor.id for executor in refresh.executors]
         # A dispatcher that has just restarted knows of no workers yet.
         if names or not any(link.ready for link in self.links.values()):
@@ -107,7 +108,7 @@ class Router:
             if link is None:
                 waiting.append(ticket)
             else:
-                ticket.read.crashing[:] = self._opening.crashing
+                ticket.read.crashing[:] = self._crashing
                 link.send(ticket)
                 room -= 1
         self._pending = waiting

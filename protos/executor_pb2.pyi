@@ -60,7 +60,6 @@ class Open(google.protobuf.message.Message):
     SHARDED_FIELD_NUMBER: builtins.int
     CARRIER_FIELD_NUMBER: builtins.int
     COMPRESSION_FIELD_NUMBER: builtins.int
-    CRASHING_FIELD_NUMBER: builtins.int
     job: builtins.str
     dataset: builtins.str
     digest: builtins.str
@@ -70,8 +69,6 @@ class Open(google.protobuf.message.Message):
     carrier: builtins.str
     """"grpc", "shm" or "tcp"."""
     compression: builtins.str
-    @property
-    def crashing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -83,9 +80,8 @@ class Open(google.protobuf.message.Message):
         sharded: builtins.bool = ...,
         carrier: builtins.str = ...,
         compression: builtins.str = ...,
-        crashing: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_length", b"block_length", "carrier", b"carrier", "compression", b"compression", "crashing", b"crashing", "dataset", b"dataset", "digest", b"digest", "job", b"job", "lanes", b"lanes", "sharded", b"sharded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_length", b"block_length", "carrier", b"carrier", "compression", b"compression", "dataset", b"dataset", "digest", b"digest", "job", b"job", "lanes", b"lanes", "sharded", b"sharded"]) -> None: ...
 
 global___Open = Open
 

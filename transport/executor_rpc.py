@@ -14,9 +14,6 @@ _SERVICE = "feedline.v1.Executor"
 MAX_READ = 1 << 20
 """The most positions in one read."""
 
-LOADING = 1
-"""The id, among calls of user code that crash, of loading the pipeline."""
-
 
 def handlers(read: Callable[..., Any], leftovers: Callable[..., Any]) -> grpc.GenericRpcHandler:
     methods: Any = {

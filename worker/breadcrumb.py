@@ -4,6 +4,9 @@ import mmap
 import struct
 import tempfile
 
+LOADING = 1
+"""In place of a call of user code: the pipeline is being loaded."""
+
 _LAYOUT = struct.Struct("Q256p")
 
 

@@ -17,10 +17,9 @@ from feedline.pipeline.errors import ServiceError
 from feedline.pipeline.planner import Layout
 from feedline.protos.dispatcher_pb2 import DatasetName
 from feedline.protos.executor_pb2 import Open
-from feedline.transport.executor_rpc import LOADING
 from feedline.transport.limits import MAX_LANES
 from feedline.worker import pipelines
-from feedline.worker.breadcrumb import Breadcrumb
+from feedline.worker.breadcrumb import LOADING, Breadcrumb
 from feedline.worker.compute import Compute
 from feedline.worker.job import Job
 from feedline.worker.pipelines import Pipeline
@@ -87,11 +86,6 @@ class Library:
     async def _open(self, request: Open) -> Held:
         if not (0 < request.lanes <= MAX_LANES and request.block_length):
             raise ServiceError(f"A job has 1 to {MAX_LANES} lanes, and blocks of 1 or more.")
-        if LOADING in request.crashing:
-            raise ServiceError(
-                f"Loading the pipeline crashes the executors of worker {self._name}, or uses up "
-                "their memory. The worker's log may say more."
-            )
         pipeline = self._pipelines.get(request.digest)
         if pipeline is None:
             load = functools.partial(self._load, request.job, await self._fetch(request))

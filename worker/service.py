@@ -62,6 +62,11 @@ class Service:
             try:
                 sender = await self._sender(first.open, requests, context)
                 stack.callback(sender.close)
+                if first.open.job in self._settings.unloadable:
+                    raise ServiceError(
+                        f"Loading the pipeline crashes the executors of worker {self._name}, or "
+                        "uses up their memory. The worker's log may say more."
+                    )
                 held = await stack.enter_async_context(self._library.borrow(first.open, sender))
             except (ServiceError, ImportError, OSError) as error:
                 named = isinstance(error, ServiceError)

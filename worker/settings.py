@@ -17,6 +17,8 @@ class Settings:
     """For each executor."""
     tags: list[str] = field(default_factory=list)
     gpus: bool = False
+    unloadable: list[str] = field(default_factory=list)
+    """The jobs whose pipelines have crashed one executor after another as they loaded."""
 
     def port_range(self) -> range:
         return range(self.ports[0], self.ports[1] + 1)

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import platform
 import signal
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 import grpc
@@ -18,6 +19,7 @@ from feedline.protos.dispatcher_pb2 import Crash, ExecutorInfo, WorkerReport
 from feedline.transport import addresses, channels
 from feedline.transport.credentials import Key
 from feedline.worker import folders
+from feedline.worker.breadcrumb import LOADING
 from feedline.worker.process import ExecutorProcess
 from feedline.worker.settings import DRAIN_SECONDS, Settings
 
@@ -26,6 +28,7 @@ _REPORTED_CRASHES = 256
 _RETRY_SECONDS = 0.1
 _COMPLAINT_SECONDS = 30
 _FAILED_STARTS = 5
+_LOAD_CRASHES = 3
 _FROZEN_SECONDS = 5
 
 
@@ -37,6 +40,7 @@ class Supervisor:
         self._processes: set[ExecutorProcess] = set()
         self._serving: dict[ExecutorProcess, str] = {}
         self._crashes: deque[Crash] = deque(maxlen=_REPORTED_CRASHES)
+        self._load_crashes = Counter[str]()
         self._changed = asyncio.Event()
         self._child_ended = asyncio.Event()
         self._draining = False
@@ -86,8 +90,7 @@ class Supervisor:
                 self._processes.remove(process)
                 self._serving.pop(process, None)
                 job, call = process.reap()
-            if call and not frozen:
-                self._crashes.append(Crash(executor=process.id, job=job, call=call))
+            self._note_death(process, job, 0 if frozen else call)
             self._changed.set()
             if not self._draining:
                 why = "froze" if frozen else f"ended with code {process.exit_code()}"
@@ -96,6 +99,18 @@ class Supervisor:
             failed_starts = 0 if address else failed_starts + 1
             if failed_starts == _FAILED_STARTS:
                 raise ServiceError("Executors keep dying as they start. The log above says why.")
+
+    def _note_death(self, process: ExecutorProcess, job: str, call: int) -> None:
+        if call != LOADING:
+            # Loading crashes every executor or none. Unrelated deaths must not add up over a month.
+            self._load_crashes.clear()
+            if call:
+                self._crashes.append(Crash(executor=process.id, job=job, call=call))
+            return
+        self._load_crashes[job] += 1
+        if self._load_crashes[job] == _LOAD_CRASHES:
+            unloadable = [*self._settings.unloadable, job][-_REPORTED_CRASHES:]
+            self._settings = dataclasses.replace(self._settings, unloadable=unloadable)
 
     async def _watch(self, process: ExecutorProcess, address: str) -> bool:
         """Waits until the executor ends or freezes, and returns whether it froze."""
