@@ -41,7 +41,8 @@ def short_job(address, number, folder):
 
 def long_job(address, running):
     dataset = Dataset.range(5000).shuffle().filter(bool).map(lambda i: np.full(3000, i)).batch(16)
-    with dataset.distribute(address, job_name="long", consumer_index=0, num_consumers=1) as loader:
+    options = {"consumer_index": 0, "num_consumers": 1, "max_buffer_bytes": 16 << 20}
+    with dataset.distribute(address, job_name="long", **options) as loader:
         for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
             assert (batch == batch[:, :1]).all() and loader.state_dict()
             time.sleep(0.01)
@@ -71,7 +72,7 @@ def main():
     ):
         os.environ["FEEDLINE_CREDENTIALS"] = f"{folder}/cluster.pem"
         cluster.start_dispatcher()
-        # A small cache fills early, so that its filling is not taken for growth.
+        # A small cache, like the long job's buffer, fills early, so that this is not taken for growth.
         worker = cluster.start_worker("--cache-bytes", 16 << 20, processes=2)
         everyone = [psutil.Process(), *tree(cluster.dispatcher.pid), *tree(worker.pid)]
         processes = dict(

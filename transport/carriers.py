@@ -89,24 +89,30 @@ class ShmSender(Sender):
     def __init__(self, compression: str, connection: socket.socket, door: Door) -> None:
         super().__init__(compression)
         with connection:
-            self._arena = Arena()
+            arena = Arena()
             try:
-                socket.send_fds(connection, [door.answer], [self._arena.descriptor])
+                socket.send_fds(connection, [door.answer], [arena.descriptor])
             finally:
-                os.close(self._arena.descriptor)
+                os.close(arena.descriptor)
+        self._arena: Arena | None = arena
 
     def _stage(self, buffers: list[Outgoing], payload: Payload) -> list[Bytes]:
-        offsets = self._arena.allocate(each.nbytes for each in buffers)
-        if offsets is None:  # The user holds the whole arena.
+        arena = self._arena
+        offsets = arena and arena.allocate(each.nbytes for each in buffers)
+        if arena is None or offsets is None:  # The user has gone, or holds the whole arena.
             return super()._stage(buffers, payload)
         payload.carrier = "shm"
         payload.offsets.extend(offsets)
         for buffer, offset in zip(buffers, offsets):
-            buffer.copy_into(self._arena.memory, offset)
+            buffer.copy_into(arena.memory, offset)
         return []
 
     def free(self, offsets: Iterable[int]) -> None:
-        self._arena.free(offsets)
+        if self._arena:
+            self._arena.free(offsets)
+
+    def close(self) -> None:
+        self._arena = None
 
 
 class _Wire:

@@ -27,6 +27,7 @@ from feedline.worker.window import Cache
 
 _LINGER_SECONDS = 5.0
 """After its last consumer: the next may be a moment away, or the same one reconnecting."""
+_COLLECT_SECONDS = 5.0
 _RETRY_SECONDS = 0.2
 
 
@@ -55,7 +56,7 @@ class Library:
         self._breadcrumb = breadcrumb
         self._pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._collection: asyncio.TimerHandle | None = None
+        self._collected_at = 0.0
 
     @contextlib.asynccontextmanager
     async def borrow(self, request: Open, reader: object) -> AsyncIterator[Held]:
@@ -76,12 +77,11 @@ class Library:
 
     def _release(self, job: str) -> None:
         self._compute.submit(self.jobs.pop(job).job.close)
-        if self._collection is not None:
-            self._collection.cancel()
-        # Modules and nodes form cycles, and an idle process would never collect them.
-        self._collection = asyncio.get_running_loop().call_later(
-            1, self._compute.submit, gc.collect
-        )
+        # Modules, nodes and ended calls form cycles that Python's own collector is slow to reach.
+        loop = asyncio.get_running_loop()
+        if self._collected_at < loop.time():
+            self._collected_at = loop.time() + _COLLECT_SECONDS
+            loop.call_later(_COLLECT_SECONDS, self._compute.submit, gc.collect)
 
     async def _open(self, request: Open) -> Held:
         if not (0 < request.lanes <= MAX_LANES and request.block_length):
