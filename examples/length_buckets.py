@@ -1,9 +1,9 @@
-"""Length buckets across ranks: in each step every rank has a batch of one shape, so none waits.
+"""Length buckets across ranks: in each step every rank has a batch of one length, so none waits.
 
     torchrun --nproc-per-node 2 examples/length_buckets.py 'sentences/*.txt'
 
-It learns to predict the next byte of each line. Only the last steps, which take what is left over
-in the buckets, may mix shapes.
+It learns to predict the next byte of each line. The last steps, which take what is left over in
+the buckets, have smaller batches.
 """
 
 import argparse

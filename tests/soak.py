@@ -72,7 +72,7 @@ def main():
     ):
         os.environ["FEEDLINE_CREDENTIALS"] = f"{folder}/cluster.pem"
         cluster.start_dispatcher()
-        # A small cache, like the long job's buffer, fills early, so that this is not taken for growth.
+        # The cache and the long job's buffer are small, so filling them is not taken for growth.
         worker = cluster.start_worker("--cache-bytes", 16 << 20, processes=2)
         everyone = [psutil.Process(), *tree(cluster.dispatcher.pid), *tree(worker.pid)]
         processes = dict(

@@ -59,8 +59,7 @@ def test_length_buckets(small_address, tmp_path):
         (tmp_path / f"{part}.txt").write_text("".join("ab" * (n // 2) + "\n" for n in sizes))
     run = torchrun(2, EXAMPLES / "length_buckets.py", tmp_path / "*.txt", address=small_address)
     steps = list(map(ast.literal_eval, re.findall(r"shapes (\[.*\])", run.stdout)))
-    # The last step holds what was left over in two of the buckets.
-    assert len(steps) > 10 and all(first == second for first, second in steps[:-1])
+    assert len(steps) > 10 and all(first[1] == second[1] for first, second in steps)
     assert {(64, 16), (16, 64), (4, 256)} <= {first for first, _ in steps}
 
 
