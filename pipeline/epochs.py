@@ -16,14 +16,18 @@ MAX_OPS = 100_000
 
 class Epochs(Described):
     def __init__(self, op: Op) -> None:
-        depth, count = op.extent
+        depth, count = op.extent if op.inputs else (1, 1)
         if depth > MAX_DEPTH or count > MAX_OPS:
             raise ValueError(
                 f"A pipeline may be {MAX_DEPTH} ops deep and have {MAX_OPS} ops, and this one is "
                 f"{depth} deep and has {count}. Merge maps, or use flat_map over a list of inputs."
             )
         self._op = op
-        self._progress = Progress()
+
+    @cached_property
+    def _progress(self) -> Progress:
+        """Made on demand, since the dataset of each window of a grouping op needs none."""
+        return Progress()
 
     @cached_property
     def _signature(self) -> str:

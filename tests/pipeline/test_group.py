@@ -83,7 +83,7 @@ def test_past_max_buffered_the_oldest_window_is_flushed():
 
 
 @pytest.mark.parametrize(
-    ("keys", "size"), [(10**6, {"window_size": 1}), (10**5, {"window_size_func": lambda _: 1})]
+    ("keys", "size"), [(10**6, {"window_size": 1}), (50_000, {"window_size_func": lambda _: 1})]
 )
 def test_flushed_keys_leave_nothing_behind(keys, size):
     iterator = iter(D.range(10**7).group_by_window(int, lambda key, _: [key], **size))

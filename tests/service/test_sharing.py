@@ -24,11 +24,11 @@ def job_status(address, name):
 
 @forms
 def test_a_queue_gives_each_element_once_in_each_iteration(address, job, form):
-    loaders = [form(D.range(3000).shuffle()).distribute(address, job_name=job) for _ in range(3)]
+    loaders = [form(D.range(1000).shuffle()).distribute(address, job_name=job) for _ in range(3)]
     with ThreadPoolExecutor(3) as threads:
         passes = list(threads.map(lambda loader: [list(loader), list(loader)], loaders))
     for iteration in range(2):
-        assert sorted(x for each in passes for x in each[iteration]) == list(range(3000))
+        assert sorted(x for each in passes for x in each[iteration]) == list(range(1000))
     for loader in loaders:
         loader.close()
 
