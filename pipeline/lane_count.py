@@ -15,6 +15,7 @@ DEFAULT_LANES = 64
 _SHUFFLED_ELEMENTS = 65536
 _GROUPED_SHARE = 0.2
 """Of the data, in the open groups of all lanes. On average half of that is left over."""
+_FEW_LANES = 4
 _SAVED_LEFTOVERS = 8192
 # What cannot be known without running the pipeline is assumed.
 _RECORDS_PER_PIECE = 1000
@@ -62,7 +63,10 @@ def _add_limits(op: Op, repetitions: int, limits: list[tuple[int, str]]) -> None
         most = max(2, _SHUFFLED_ELEMENTS // (op.buffer_size or 1))
         limits.append((_power_of_two(most), f"each lane fills the buffer of {op.label}"))
     if isinstance(op, Batch | Windows | Pack):
-        most = int(size_of(op.input).elements * _GROUPED_SHARE / _open_elements(op))
+        # Leftovers are not computed again, so on small data a few lanes are worth their share.
+        groups = size_of(op.input).elements // _open_elements(op)
+        most = max(int(groups * _GROUPED_SHARE), min(groups // 2, _FEW_LANES))
+        most = groups if op.endless else most  # None are left over; a lane must just fill a group.
         most = min(most, _SAVED_LEFTOVERS // repetitions)
         limits.append((_power_of_two(most), f"each lane has leftovers at {op.label}"))
     if isinstance(op, Repeat):

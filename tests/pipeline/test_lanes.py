@@ -186,4 +186,5 @@ def test_the_default_number_of_lanes_keeps_buffers_modest():
 
     assert lanes(stream(10**6)) == 64 and lanes(stream(5)) == 5
     assert lanes(stream(10**6).shuffle(10_000)) == 4
-    assert lanes(stream(1000).batch(100)) == 2
+    assert [lanes(stream(n).batch(100)) for n in (300, 1000, 10_000)] == [1, 4, 16]
+    assert lanes(stream(1000).repeat().batch(100)) == 8
