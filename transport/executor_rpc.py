@@ -1,5 +1,6 @@
 """The two calls of an executor, whose replies are followed by raw bytes. See executor.proto."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,8 @@ def call_leftovers(channel: grpc.aio.Channel, request: pb.LeftoversRequest, time
 
 
 async def next_message(call: Any) -> bytes:
-    message = await call.read()
+    # gRPC never frees the message of a read whose task is cancelled. Cancelling the call ends it.
+    message = await asyncio.shield(call.read())
     if message is grpc.aio.EOF:
         raise ConnectionResetError("the executor ended the call")
     return message  # type: ignore[no-any-return]
