@@ -11,6 +11,7 @@ READ_SECONDS = 0.025
 READ_BYTES = 8 << 20
 _MAX_COUNT = 32768
 _MAX_SEGMENT = 4 * _MAX_COUNT
+_SEGMENT_SECONDS = 0.25
 _GROWTH = 8
 _MIN_DEPTH, _MAX_DEPTH = 4, 32
 _SEGMENTS_AHEAD = 3
@@ -62,8 +63,10 @@ class Flow:
         room = self.budget(executors) / self.element_bytes
         # What this rank's reads make a lane compute for the others must fit in its window.
         room = max(room / ranks, min(room, 2))
+        # A segment is handed out whole, so the time that it takes is the trainer's longest wait.
+        seconds = min(READ_SECONDS, _SEGMENT_SECONDS * executors / (tasks or 1))
         count = min(
-            READ_SECONDS / max(self.cost, 1e-9),
+            seconds / max(self.cost, 1e-9),
             READ_BYTES / self.element_bytes,
             room / max(reads, 1),
             _GROWTH * self._largest,

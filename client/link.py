@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from typing import Any
@@ -13,10 +13,13 @@ import grpc
 from feedline.client.options import Options
 from feedline.client.service import Delivery, Ticket
 from feedline.protos.dispatcher_pb2 import ExecutorInfo
-from feedline.protos.executor_pb2 import Open, Reply, Request
+from feedline.protos.executor_pb2 import Open, Reply, Request, RestartPoint
 from feedline.transport import addresses, channels, executor_rpc
 from feedline.transport.carriers import Receiver
 from feedline.transport.credentials import Key
+
+Points = defaultdict[int, deque[tuple[int, RestartPoint]]]
+"""For each lane, the latest restart points to arrive, with their epochs."""
 
 _RETRY_SECONDS = 0.2
 
@@ -35,6 +38,7 @@ class Link:
         options: Options,
         opening: Callable[[], Open],
         changed: Callable[[list[Ticket]], None],
+        points: Points,
     ) -> None:
         self.executor = executor
         self.local = executor.host == addresses.this_host()
@@ -51,6 +55,7 @@ class Link:
         self._options = options
         self._opening = opening
         self._changed = changed
+        self._points = points
         self._outbox: asyncio.Queue[Ticket] = asyncio.Queue()
         self.running = asyncio.create_task(self._run())
 
@@ -126,7 +131,12 @@ class Link:
         elements: Callable[[], list[Any]] = list
         if reply.HasField("payload"):
             elements = (await receiver.receive(reply.payload, receive)).open
-        self.cost = reply.steady_cost
+        self.cost, read = reply.steady_cost, self.tickets[0].read
+        if reply.restart_point.packed:
+            point = RestartPoint(
+                position=reply.restart_point.position, packed=reply.restart_point.packed
+            )
+            self._points[read.lane].append((read.epoch, point))
         with contextlib.suppress(InvalidStateError):  # The pass has been left.
             self.tickets.popleft().future.set_result(
                 Delivery(reply, elements, self.executor.address)

@@ -4,21 +4,26 @@ import asyncio
 import contextlib
 import itertools
 import logging
+from collections import defaultdict, deque
 from concurrent.futures import InvalidStateError
 
 from feedline.client.flow import READ_SECONDS
-from feedline.client.link import Link
+from feedline.client.link import Link, Points
 from feedline.client.options import Options
 from feedline.client.service import Ticket
 from feedline.pipeline import keys
 from feedline.pipeline.errors import ServiceError
 from feedline.protos.dispatcher_pb2 import ExecutorInfo, Refresh
-from feedline.protos.executor_pb2 import Open
+from feedline.protos.executor_pb2 import Open, Read
 from feedline.transport.credentials import Key
 
 _log = logging.getLogger("feedline")
-_QUEUED = (2, 4)
-"""Reads that an executor is given before others: at least, and at most if they are quick."""
+_ALWAYS_QUEUED = 2
+_UNOWNED = (4, READ_SECONDS)
+_OWNED = (64, 3 * READ_SECONDS)
+"""The most reads, and seconds of work, to give an executor. The rest wait here, where reads that
+were lost can overtake them, and reads that have no owner can go to whoever is free first."""
+_KEPT_POINTS = 8
 _CRASH_PAUSE_SECONDS = 0.3
 """Time for the news of which record crashed to arrive, before it can crash one more."""
 
@@ -34,6 +39,7 @@ class Router:
         self._leaving: set[Link] = set()
         self._pending: list[Ticket] = []
         self._crashing: set[int] = set()
+        self._points: Points = defaultdict(lambda: deque(maxlen=_KEPT_POINTS))
         self._serials = itertools.count()
         self._pause: asyncio.TimerHandle | None = None
         self._refusals: set[str] = set()
@@ -59,7 +65,7 @@ class Router:
 
     def _link(self, executor: ExecutorInfo) -> Link:
         opening = lambda: Open.FromString(self._opening.SerializeToString())  # noqa: E731
-        return Link(executor, self._key, self._options, opening, self._changed)
+        return Link(executor, self._key, self._options, opening, self._changed, self._points)
 
     def submit(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
@@ -95,6 +101,7 @@ class Router:
         if limit := self._options.max_outstanding_requests:
             room = limit - sum(len(link.tickets) for link in self.links.values())
         waiting: list[Ticket] = []
+        busy: set[Link] = set()
         full = False
         for ticket in self._pending:
             if ticket.future.cancelled():
@@ -102,6 +109,9 @@ class Router:
             link = None
             if room > 0 and ticket.task is not None:
                 link = self._owner(ticket.task)
+                if link and (link in busy or not _has_room(link, _OWNED)):
+                    busy.add(link)
+                    link = None
             elif room > 0 and not full:
                 link = self._least_busy(ready)
                 full = link is None
@@ -109,9 +119,16 @@ class Router:
                 waiting.append(ticket)
             else:
                 ticket.read.crashing[:] = self._crashing
+                self._freshen(ticket.read)
                 link.send(ticket)
                 room -= 1
         self._pending = waiting
+
+    def _freshen(self, read: Read) -> None:
+        """A read was made well ahead of its turn. A later restart point shortens any replay."""
+        for epoch, point in self._points.get(read.lane, ()):
+            if epoch == read.epoch and read.restart_point.position < point.position <= read.since:
+                read.restart_point.CopyFrom(point)
 
     def _owner(self, task: int) -> Link | None:
         """The task's own executor, or else the one that every consumer would pick instead."""
@@ -122,7 +139,7 @@ class Router:
         return link if link and link.ready else None
 
     def _least_busy(self, ready: list[Link]) -> Link | None:
-        free = [link for link in ready if _has_room(link)]
+        free = [link for link in ready if _has_room(link, _UNOWNED)]
         near = self._options.target_workers == "auto"
         # Among idle ones, the longest idle; and under "auto" this host's before all others.
         return min(
@@ -151,10 +168,10 @@ class Router:
         self._dispatch()
 
 
-def _has_room(link: Link) -> bool:
-    if len(link.tickets) < _QUEUED[0]:
+def _has_room(link: Link, most: tuple[int, float]) -> bool:
+    if len(link.tickets) < _ALWAYS_QUEUED:
         return True
-    return len(link.tickets) < _QUEUED[1] and sum(t.seconds for t in link.tickets) < READ_SECONDS
+    return len(link.tickets) < most[0] and sum(t.seconds for t in link.tickets) < most[1]
 
 
 def _fail(tickets: list[Ticket], error: BaseException) -> None:

@@ -37,7 +37,9 @@ def call_leftovers(channel: grpc.aio.Channel, request: pb.LeftoversRequest, time
 
 async def next_message(call: Any) -> bytes:
     # gRPC never frees the message of a read whose task is cancelled. Cancelling the call ends it.
-    message = await asyncio.shield(call.read())
+    reading = asyncio.ensure_future(call.read())
+    reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+    message = await asyncio.shield(reading)
     if message is grpc.aio.EOF:
         raise ConnectionResetError("the executor ended the call")
     return message  # type: ignore[no-any-return]

@@ -114,6 +114,7 @@ class _Looking(Node):
         self._runtime = context.run.runtime
         self._places = [schedule.start]
         self._latest = schedule.start
+        self._cached_blocks = 2  # Until a read goes back, as under a shuffle.
         self._blocks: OrderedDict[Place, tuple[Steps, Place]] = OrderedDict()
 
     def _find(self, position: int) -> tuple[Place, Steps | None]:
@@ -122,6 +123,8 @@ class _Looking(Node):
         place = self._places[nearest - 1]
         if place.position < self._latest.position <= position:
             place = self._latest
+        elif position < self._latest.position:
+            self._cached_blocks = _CACHED_BLOCKS
         while not (place := self._schedule.leap(place, position)).ended:
             self._runtime.check()
             if position - place.position >= _LONG_STEP and isinstance(self._schedule, Chosen):
@@ -138,7 +141,7 @@ class _Looking(Node):
     def _block(self, place: Place) -> tuple[Steps, Place]:
         if place not in self._blocks:
             self._blocks[place] = self._schedule.step(place, BLOCK)
-            if len(self._blocks) > _CACHED_BLOCKS:
+            if len(self._blocks) > self._cached_blocks:
                 self._blocks.popitem(last=False)
         return self._blocks[place]
 
