@@ -1,6 +1,7 @@
 """Directed interleave: `choose_from_datasets` and `sample_from_datasets`."""
 
 import bisect
+import operator
 from abc import abstractmethod
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from feedline.pipeline.stream import Stream
 
 _CACHED_BLOCKS = 1024
 _LONG_STEP = 32 * BLOCK
+_position = operator.attrgetter("position")
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,17 +116,17 @@ class _Looking(Node):
         self._runtime = context.run.runtime
         self._places = [schedule.start]
         self._latest = schedule.start
-        self._cached_blocks = 2  # Until a read goes back, as under a shuffle.
+        self._goes_back = False  # As under a shuffle. Until then, little is worth keeping.
         self._blocks: OrderedDict[Place, tuple[Steps, Place]] = OrderedDict()
 
     def _find(self, position: int) -> tuple[Place, Steps | None]:
         """The block that holds `position` and its start, or the end of the mix."""
-        nearest = bisect.bisect_right(self._places, position, key=lambda place: place.position)
+        nearest = bisect.bisect_right(self._places, position, key=_position)
         place = self._places[nearest - 1]
         if place.position < self._latest.position <= position:
             place = self._latest
         elif position < self._latest.position:
-            self._cached_blocks = _CACHED_BLOCKS
+            self._goes_back = True
         while not (place := self._schedule.leap(place, position)).ended:
             self._runtime.check()
             if position - place.position >= _LONG_STEP and isinstance(self._schedule, Chosen):
@@ -141,17 +143,19 @@ class _Looking(Node):
     def _block(self, place: Place) -> tuple[Steps, Place]:
         if place not in self._blocks:
             self._blocks[place] = self._schedule.step(place, BLOCK)
-            if len(self._blocks) > self._cached_blocks:
+            if len(self._blocks) > (_CACHED_BLOCKS if self._goes_back else 2):
                 self._blocks.popitem(last=False)
         return self._blocks[place]
 
     def _remember(self, before: Place, place: Place) -> None:
         """Keeps the places that no leap can find again, ever fewer as the mix gets longer."""
-        last = self._places[-1].position
-        far = isinstance(self._schedule, Chosen) and place.position - last > last >> 14
-        if place.position >= last and (far or place.dry != before.dry or place.ended):
-            if place != self._places[-1]:
-                self._places.append(place)
+        index = bisect.bisect_right(self._places, place.position, key=_position)
+        last = self._places[index - 1]
+        gap = last.position >> (14 if self._goes_back else 7)
+        far = isinstance(self._schedule, Chosen) and place.position - last.position > gap
+        turning = index == len(self._places) and (place.dry != before.dry or place.ended)
+        if far or (turning and place != last):
+            self._places.insert(index, place)
 
     def get(self, positions: Positions) -> Chunk:
         which, where = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
