@@ -98,7 +98,7 @@ class ShmSender(Sender):
 
     def _stage(self, buffers: list[Outgoing], payload: Payload) -> list[Bytes]:
         arena = self._arena
-        offsets = arena and arena.allocate(each.nbytes for each in buffers)
+        offsets = arena.allocate(each.nbytes for each in buffers) if arena else None
         if arena is None or offsets is None:  # The user has gone, or holds the whole arena.
             return super()._stage(buffers, payload)
         payload.carrier = "shm"

@@ -3,7 +3,7 @@
 import bisect
 import operator
 from abc import abstractmethod
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from feedline.pipeline.ops.schedule import Chosen, Place, Sampled, Schedule, Ste
 from feedline.pipeline.ops.selectors import BLOCK
 from feedline.pipeline.stream import Stream
 
+_RECENT_BLOCKS = 16
 _CACHED_BLOCKS = 1024
 _LONG_STEP = 32 * BLOCK
 _position = operator.attrgetter("position")
@@ -115,7 +116,7 @@ class _Looking(Node):
         self._length = length
         self._runtime = context.run.runtime
         self._places = [schedule.start]
-        self._latest = schedule.start
+        self._recent: deque[Place] = deque(maxlen=_RECENT_BLOCKS)
         self._goes_back = False  # As under a shuffle. Until then, little is worth keeping.
         self._blocks: OrderedDict[Place, tuple[Steps, Place]] = OrderedDict()
 
@@ -123,9 +124,10 @@ class _Looking(Node):
         """The block that holds `position` and its start, or the end of the mix."""
         nearest = bisect.bisect_right(self._places, position, key=_position)
         place = self._places[nearest - 1]
-        if place.position < self._latest.position <= position:
-            place = self._latest
-        elif position < self._latest.position:
+        # `size` looks a little ahead of `get`, which is not going back.
+        if recent := [each for each in self._recent if each.position <= position]:
+            place = max(place, *recent, key=_position)
+        elif self._recent:
             self._goes_back = True
         while not (place := self._schedule.leap(place, position)).ended:
             self._runtime.check()
@@ -134,7 +136,8 @@ class _Looking(Node):
             else:
                 steps, after = self._block(place)
                 if position < after.position:
-                    self._latest = place
+                    if place not in self._recent:
+                        self._recent.append(place)
                     return place, steps
             self._remember(place, after)
             place = after
@@ -143,7 +146,7 @@ class _Looking(Node):
     def _block(self, place: Place) -> tuple[Steps, Place]:
         if place not in self._blocks:
             self._blocks[place] = self._schedule.step(place, BLOCK)
-            if len(self._blocks) > (_CACHED_BLOCKS if self._goes_back else 2):
+            if len(self._blocks) > (_CACHED_BLOCKS if self._goes_back else _RECENT_BLOCKS):
                 self._blocks.popitem(last=False)
         return self._blocks[place]
 
