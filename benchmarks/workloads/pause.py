@@ -3,8 +3,11 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import psutil
 
 from measure import process_tree
 from systems import feedline
@@ -39,7 +42,12 @@ def pause(fault: str, stream: bool) -> Figures:
             longest_wait(elements, 3)
             for victim in reversed(victims):
                 victim.send_signal(number)
-            return {PAUSE: longest_wait(elements, seconds)}
+            try:
+                return {PAUSE: longest_wait(elements, seconds)}
+            finally:
+                for victim in victims:  # A frozen executor cannot notice that its parent has gone.
+                    with suppress(psutil.NoSuchProcess):
+                        victim.kill()
 
 
 CASES = {f"{kind}, {fault}": (fault, kind) for fault in FAULTS for kind in ("indexed", "stream")}
