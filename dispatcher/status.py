@@ -16,6 +16,7 @@ def status_of(state: State) -> dict[str, Any]:
                 "host": report.host,
                 "pid": report.pid,
                 "python": report.python,
+                "packages": dict(report.packages),
                 "tags": list(report.tags),
                 "executors": [
                     {"id": each.id, "address": each.address, "pid": each.pid}

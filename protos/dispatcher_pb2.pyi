@@ -139,6 +139,22 @@ global___Crash = Crash
 class WorkerReport(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PackagesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
@@ -146,6 +162,7 @@ class WorkerReport(google.protobuf.message.Message):
     TAGS_FIELD_NUMBER: builtins.int
     EXECUTORS_FIELD_NUMBER: builtins.int
     CRASHES_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
     id: builtins.str
     host: builtins.str
     pid: builtins.int
@@ -158,6 +175,10 @@ class WorkerReport(google.protobuf.message.Message):
     def crashes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Crash]:
         """The latest ones; repeats are harmless."""
 
+    @property
+    def packages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Installed versions, for `feedline doctor`."""
+
     def __init__(
         self,
         *,
@@ -168,8 +189,9 @@ class WorkerReport(google.protobuf.message.Message):
         tags: collections.abc.Iterable[builtins.str] | None = ...,
         executors: collections.abc.Iterable[global___ExecutorInfo] | None = ...,
         crashes: collections.abc.Iterable[global___Crash] | None = ...,
+        packages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["crashes", b"crashes", "executors", b"executors", "host", b"host", "id", b"id", "pid", b"pid", "python", b"python", "tags", b"tags"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["crashes", b"crashes", "executors", b"executors", "host", b"host", "id", b"id", "packages", b"packages", "pid", b"pid", "python", b"python", "tags", b"tags"]) -> None: ...
 
 global___WorkerReport = WorkerReport
 
