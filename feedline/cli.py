@@ -9,68 +9,49 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from feedline import flags
 from feedline.cores import usable_cores
 from feedline.pipeline.errors import ServiceError
-from feedline.transport import addresses, credentials, lifeline
+from feedline.transport import credentials, lifeline
 
 _log = logging.getLogger("feedline")
-_KEY_PATIENCE_SECONDS = 15
+_LOOPBACK = "127.0.0.1"
+_PORT = flags.number(0, 65535)
 _STATUS_SECONDS = 1.5
 
 
 def _dispatcher(args: argparse.Namespace) -> None:
     from feedline.dispatcher.server import serve
 
-    asyncio.run(serve(args.host, args.port, args.work_dir, args.address_file))
+    asyncio.run(
+        serve(args.host, args.port, args.work_dir, args.address_file, _http(args), args.idle_exit)
+    )
 
 
 def _worker(args: argparse.Namespace) -> None:
+    from feedline.worker.server import serve
     from feedline.worker.settings import Settings
-    from feedline.worker.supervisor import Supervisor
 
     processes = args.processes or usable_cores()
     if args.port_range[0] and args.port_range[1] - args.port_range[0] + 1 < processes:
         raise ServiceError(f"--port-range needs a port for each of the {processes} executors.")
-    key = _awaited_key()
     settings = Settings(
         dispatcher=args.dispatcher,
         processes=processes,
         host=args.host,
-        advertise_host=_advertised_host(args),
+        advertise_host=args.advertise_host,
         ports=args.port_range,
         cache_bytes=args.cache_bytes,
         tags=args.tag,
         gpus=args.gpus,
     )
-    asyncio.run(Supervisor(settings, key).run())
+    asyncio.run(serve(settings, _http(args), args.idle_exit))
 
 
-def _awaited_key() -> credentials.Key:
-    """A dispatcher that is started at the same moment is about to make the key."""
-    deadline, path = time.monotonic() + _KEY_PATIENCE_SECONDS, credentials.default_path()
-    if not path.exists():
-        _log.warning("Waiting %d s for a cluster key to appear at %s", _KEY_PATIENCE_SECONDS, path)
-    while not path.exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return credentials.load()
-
-
-def _advertised_host(args: argparse.Namespace) -> str:
-    host: str = args.advertise_host or args.host
-    while addresses.is_wildcard(host):
-        try:
-            host = addresses.route_to(args.dispatcher)
-        except OSError as error:
-            _log.warning("Waiting for a route to the dispatcher at %s: %s", args.dispatcher, error)
-            time.sleep(2)
-    if addresses.is_loopback(host) and not addresses.is_loopback(
-        addresses.split(args.dispatcher)[0]
-    ):
-        _log.warning(
-            "Only trainers on this machine can reach %s. For others, pass --host 0.0.0.0.", host
-        )
-    return host
+def _http(args: argparse.Namespace) -> tuple[str, int] | None:
+    return None if args.http_port is None else (args.http_host, args.http_port)
 
 
 def _status(args: argparse.Namespace) -> None:
@@ -109,72 +90,54 @@ def _demo(args: argparse.Namespace) -> None:
     run(args.folder, args.images)
 
 
-def _number(minimum: int, maximum: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not minimum <= int(text) <= maximum:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a number from {minimum} to {maximum}"
-            )
-        return int(text)
-
-    return parse
-
-
-def _address(text: str) -> str:
-    try:
-        return addresses.normal(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _port_range(text: str) -> list[int]:
-    first, _, last = text.partition("-")
-    start = _number(1, 65535)(first)
-    return [start, _number(start, 65535)(last or first)]
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="feedline", description="A data service for machine learning."
+def _server_settings(parser: flags.Parser, http: str, work: str) -> Callable[..., Any]:
+    """Adds what a dispatcher and a worker have in common."""
+    parser.epilog = (
+        "Every flag may be an environment variable: --http-port is FEEDLINE_HTTP_PORT. A flag wins."
     )
+    add = parser.setting
+    add("--host", flags.host, _LOOPBACK, metavar="H", help=f"listen here (default: {_LOOPBACK})")
+    add("--http-port", _PORT, metavar="N", help=f"serve {http} (default: off)")
+    add("--http-host", flags.host, _LOOPBACK, metavar="H", help=f"for HTTP (default: {_LOOPBACK})")
+    add("--idle-exit", flags.seconds, metavar="SECONDS", help=f"exit after so long with no {work}")
+    parser.switch("--quiet", "log only warnings and errors")
+    # For a process that starts one for itself.
+    parser.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--no-environment", action="store_true", help=argparse.SUPPRESS)
+    return add
+
+
+def _parser() -> flags.Parser:
+    parser = flags.Parser(prog="feedline", description="A data service for machine learning.")
     parser.set_defaults(quiet=False, lifeline=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+    def command(run: Callable[[argparse.Namespace], None], summary: str) -> flags.Parser:
         sub = commands.add_parser(run.__name__[1:], help=summary, description=summary)
-        sub.set_defaults(run=run)
-        if run in (_dispatcher, _worker):
-            sub.add_argument(
-                "--host", default="127.0.0.1", help="listen here (default: %(default)s)"
-            )
-            sub.add_argument("--quiet", action="store_true", help="log only warnings and errors")
-            sub.add_argument("--lifeline", type=int, help=argparse.SUPPRESS)
+        sub.set_defaults(run=run, complete=sub.complete)
         return sub
 
-    add = command(_dispatcher, "run a cluster's dispatcher").add_argument
-    add("--port", type=_number(0, 65535), default=5050, help="0 picks one (default: %(default)s)")
-    add("--work-dir", type=Path, metavar="DIR", help="for the journal (default: your state folder)")
-    add("--address-file", type=Path, metavar="F", help="write HOST:PORT here once it listens")
+    sub = command(_dispatcher, "run a cluster's dispatcher")
+    add = _server_settings(sub, "the status page, /metrics and /healthz", "job")
+    add("--port", _PORT, 5050, metavar="N", help="0 picks one (default: 5050)")
+    add("--work-dir", Path, metavar="DIR", help="for the journal (default: your state folder)")
+    add("--address-file", Path, metavar="F", help="write HOST:PORT here once it listens")
 
-    add = command(_worker, "run a worker: one executor for each core").add_argument
-    add("--dispatcher", type=_address, required=True, metavar="HOST:PORT")
-    add("--processes", type=_number(1, 1024), metavar="N", help="executors (default: the cores)")
-    add("--advertise-host", metavar="H", help="where trainers connect, if that is not --host")
-    add("--port-range", type=_port_range, default=[0, 0], metavar="A-B", help="default: any")
-    add("--tag", action="append", default=[], metavar="T", help="for target_workers; repeatable")
-    add(
-        "--cache-bytes",
-        type=_number(0, 2**62),
-        metavar="N",
-        help="each executor's (default: 256 MB)",
-    )
-    add("--gpus", action="store_true", help="let the pipeline's functions see this machine's GPUs")
+    sub = command(_worker, "run a worker: one executor for each core")
+    add = _server_settings(sub, "/healthz and /readyz", "consumer")
+    add("--dispatcher", flags.address, required=True, metavar="HOST:PORT", help="required")
+    add("--processes", flags.number(1, 1024), metavar="N", help="executors (default: the cores)")
+    add("--advertise-host", flags.host, "", metavar="H", help="for trainers, if it is not --host")
+    add("--port-range", flags.port_range, [0, 0], metavar="A-B", help="default: any")
+    add("--tag", flags.words, [], action="append", metavar="T", help="repeatable")
+    add("--cache-bytes", flags.number(0, 2**62), metavar="N", help="per executor (default: 256 MB)")
+    sub.switch("--gpus", "let the pipeline's functions see this machine's GPUs")
 
     add = command(_status, "show a cluster's workers and jobs").add_argument
-    add("address", type=_address, metavar="HOST:PORT")
+    add("address", type=flags.address, metavar="HOST:PORT")
     add("--json", action="store_true")
-    add("--wait-workers", type=_number(0, 10**6), default=0, metavar="N", help="first wait for N")
-    add("--timeout", type=float, metavar="SECONDS", help="how long to wait")
+    add("--wait-workers", type=flags.number(0, 10**6), default=0, metavar="N", help="wait for N")
+    add("--timeout", type=flags.seconds, metavar="SECONDS", help="how long to wait")
 
     add = command(_keygen, "make a cluster's key").add_argument
     add("path", type=Path, nargs="?", metavar="PATH", help="default: where Feedline looks for it")
@@ -187,12 +150,18 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="of JPEGs (default: sample photographs)",
     )
-    add("--images", type=_number(1, 10**9), default=2048, metavar="N", help="default: %(default)s")
+    add("--images", type=flags.number(1, 10**9), default=2048, metavar="N", help="default: 2048")
     return parser
 
 
+def parse(arguments: list[str]) -> argparse.Namespace:
+    args = _parser().parse_args(arguments)
+    vars(args).pop("complete")(args)
+    return args
+
+
 def main() -> None:
-    args = _parser().parse_args()
+    args = parse(sys.argv[1:])
     if args.lifeline is not None:
         lifeline.hold(args.lifeline)
     logging.basicConfig(format="%(asctime)s feedline: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

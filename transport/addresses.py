@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+import ipaddress
 import re
 import socket
 from pathlib import Path
 
 _ADDRESS = re.compile(r"(?:grpc://)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})/?", re.ASCII)
+_BAD_LABEL = re.compile(r"^\.|\.\.|[^.]{64}")
 
 
 def split(address: str) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
-    if not match or not 0 < int(match[2]) < 65536:
+    if not match or not 0 < int(match[2]) < 65536 or _BAD_LABEL.search(match[1]):
         raise ValueError(f'An address is HOST:PORT, such as "localhost:5050", not {address!r}.')
     return match[1].strip("[]"), int(match[2])
 
@@ -24,12 +26,25 @@ def normal(address: str) -> str:
     return join(*split(address))
 
 
+def shown(host: str, port: int) -> str:
+    """An address to connect to, for a server that listens on `host`."""
+    return join(socket.gethostname() if is_wildcard(host) else host, port)
+
+
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
 
 
 def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
+    """By its spelling alone: nothing is looked up."""
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def resolve(host: str) -> list[str]:
+    return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)]
 
 
 def route_to(address: str) -> str:
@@ -38,6 +53,16 @@ def route_to(address: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return str(probe.getsockname()[0])
+
+
+def is_this_machine(address: str) -> bool:
+    """Raises `OSError` if the name does not resolve."""
+    host, port = split(address)
+    for target in resolve(host):
+        with contextlib.suppress(OSError):  # There is always a route to an address of one's own.
+            if is_loopback(source := route_to(join(target, port))) or source == target:
+                return True
+    return False
 
 
 @functools.cache

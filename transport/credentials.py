@@ -52,11 +52,14 @@ def load(path: Path | None = None) -> Key:
             "user can read."
         ) from None
     if mode & stat.S_IRWXO:
-        raise ServiceError(f"Every user has access to the cluster key. Run: chmod 600 {path}")
+        raise ServiceError(
+            f"Every user has access to the cluster key. Run: chmod 600 {path} (for a Kubernetes "
+            "Secret, set defaultMode: 0440 and an fsGroup)"
+        )
     private, certificate = (
         re.search(_BLOCK.format(k), text) for k in ("PRIVATE KEY", "CERTIFICATE")
     )
-    if not private or not certificate:
+    if not private or not certificate or len("".join(certificate[1].split())) % 4:
         raise ServiceError(
             f"{path} is not a whole cluster key: it needs a private key and a certificate. Copy "
             "it again, or make one with `feedline keygen`."
@@ -67,7 +70,7 @@ def load(path: Path | None = None) -> Key:
 
 def create(path: Path) -> bool:
     """Makes a key, unless one is there. Of processes that race, all end up with the same."""
-    if path.exists():
+    if os.path.exists(path):  # Path.exists would raise in a folder that is closed to this user.
         return False
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -77,7 +80,7 @@ def create(path: Path) -> bool:
             os.fsync(draft.fileno())
             os.link(draft.name, path)
     except OSError as error:
-        if path.exists():
+        if os.path.exists(path):
             return False
         raise ServiceError(
             f"Cannot write a cluster key to {path}: {error.strerror}. Name another place in "

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,23 +57,36 @@ class Library:
         self._pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._collected_at = 0.0
+        self._consumers = 0
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        """Tells the supervisor of a consumer, also while its pipeline loads."""
+        self._consumers += 1
+        self._breadcrumb.note_consumers(True)
+        try:
+            yield
+        finally:
+            self._consumers -= 1
+            self._breadcrumb.note_consumers(self._consumers > 0)
 
     @contextlib.asynccontextmanager
     async def borrow(self, request: Open, reader: object) -> AsyncIterator[Held]:
-        async with self._locks.setdefault(request.digest, asyncio.Lock()):
-            held = self.jobs.get(request.job) or await self._open(request)
-        if held.release is not None:
-            held.release.cancel()
-        self.jobs[request.job], held.readers[reader] = held, frozenset()
-        try:
-            yield held
-        finally:
-            readers = held.readers = {k: v for k, v in held.readers.items() if k is not reader}
-            if not readers:
-                later = asyncio.get_running_loop().call_later
-                held.release = later(_LINGER_SECONDS, self._release, request.job)
-                if not held.shared:
-                    self._compute.submit(held.job.close)
+        with self._counted():
+            async with self._locks.setdefault(request.digest, asyncio.Lock()):
+                held = self.jobs.get(request.job) or await self._open(request)
+            if held.release is not None:
+                held.release.cancel()
+            self.jobs[request.job], held.readers[reader] = held, frozenset()
+            try:
+                yield held
+            finally:
+                readers = held.readers = {k: v for k, v in held.readers.items() if k is not reader}
+                if not readers:
+                    later = asyncio.get_running_loop().call_later
+                    held.release = later(_LINGER_SECONDS, self._release, request.job)
+                    if not held.shared:
+                        self._compute.submit(held.job.close)
 
     def _release(self, job: str) -> None:
         self._compute.submit(self.jobs.pop(job).job.close)

@@ -11,6 +11,7 @@ class Settings:
     processes: int
     host: str
     advertise_host: str
+    """Empty until it is chosen, unless the command line names it."""
     ports: list[int]
     """The first and the last; 0 for any."""
     cache_bytes: int | None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import platform
 import signal
@@ -43,33 +44,41 @@ class Supervisor:
         self._load_crashes = Counter[str]()
         self._changed = asyncio.Event()
         self._child_ended = asyncio.Event()
-        self._draining = False
+        self._draining = asyncio.Event()
+        self.joined = False
 
     async def run(self) -> None:
-        """Returns after SIGINT, or after SIGTERM once the executors have answered their reads."""
-        loop, count = asyncio.get_running_loop(), self._settings.processes
-        stop: asyncio.Queue[int] = asyncio.Queue()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stop.put_nowait, number)
-        loop.add_signal_handler(signal.SIGCHLD, self._on_child)
-        keepers = [asyncio.create_task(self._keep()) for _ in range(count)]
-        stopping, attending = asyncio.create_task(stop.get()), asyncio.create_task(self._attend())
-        tasks: list[asyncio.Task[Any]] = [stopping, attending, *keepers]
+        """Until it is cancelled, or has drained."""
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._on_child)
+        keepers = [asyncio.create_task(self._keep()) for _ in range(self._settings.processes)]
+        attending = asyncio.create_task(self._attend())
+        draining = asyncio.create_task(self._draining.wait())
+        tasks: list[asyncio.Task[Any]] = [draining, attending, *keepers]
         try:
             folders.sweep()
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if [task.result() for task in done] == [signal.SIGTERM]:
-                _log.info("Draining")
-                self._draining = True
-                attending.cancel()
-                for process in self._processes:
-                    process.terminate()
-                await asyncio.wait(keepers, timeout=DRAIN_SECONDS + 1)
+            for task in done:
+                task.result()
+            _log.info("Draining")
+            attending.cancel()
+            for process in self._processes:
+                process.terminate()
+            await asyncio.wait(keepers, timeout=DRAIN_SECONDS + 1)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
             folders.sweep()
+
+    def drain(self) -> None:
+        """Makes `run` return once the executors have answered the reads that they have."""
+        self._draining.set()
+
+    def busy_at(self) -> float:
+        """No consumer could come to an executor that is still starting."""
+        if len(self._serving) < self._settings.processes:
+            return math.inf
+        return max(process.breadcrumb.busy_at() for process in self._serving)
 
     def _on_child(self) -> None:
         self._child_ended.set()
@@ -78,7 +87,7 @@ class Supervisor:
     async def _keep(self) -> None:
         """Runs one executor after another."""
         failed_starts = 0
-        while not self._draining:
+        while not self._draining.is_set():
             process, frozen, address = ExecutorProcess(self._settings), False, None
             self._processes.add(process)
             try:
@@ -92,7 +101,7 @@ class Supervisor:
                 job, call = process.reap()
             self._note_death(process, job, 0 if frozen else call)
             self._changed.set()
-            if not self._draining:
+            if not self._draining.is_set():
                 why = "froze" if frozen else f"ended with code {process.exit_code()}"
                 _log.warning("Executor %d %s; starting another", process.pid, why)
                 folders.sweep()
@@ -173,6 +182,7 @@ class Supervisor:
         writing = asyncio.create_task(write())
         try:
             if await call.read() is not grpc.aio.EOF:
+                self.joined = True
                 count, dispatcher = len(self._serving), self._settings.dispatcher
                 _log.info(
                     "Worker %s ready with %d executors, joined %s", self._id, count, dispatcher
@@ -180,6 +190,7 @@ class Supervisor:
                 while await call.read() is not grpc.aio.EOF:
                     pass
         finally:
+            self.joined = False
             writing.cancel()
             call.cancel()
 
