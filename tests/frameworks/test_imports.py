@@ -6,7 +6,8 @@ started = time.process_time()
 import feedline
 print(time.process_time() - started)
 {}
-print(*sorted({{"accelerate", "jax", "lightning", "torch", "transformers"}} & sys.modules.keys()))
+frameworks = {{"accelerate", "jax", "lightning", "ray", "torch", "transformers"}}
+print(*sorted(frameworks & sys.modules.keys()))
 """
 
 
