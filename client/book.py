@@ -48,7 +48,7 @@ class Lane:
 class Book:
     def __init__(self, plan: Plan, layout: Layout, saved: Json = None) -> None:
         self.layout = layout
-        self.indexed = plan.indexed and layout.sharded
+        self.indexed = layout.indexed(plan)
         self._closing = layout.closing(plan)
         self._limit = plan.limit if layout.sharded else None
         self.endless = plan.endless or self._limit is not None

@@ -9,6 +9,8 @@ from feedline.client.service import Service
 from feedline.client.subscription import Subscription
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.planner import Plan
+from feedline.protos.usage_pb2 import Outlook
+from feedline.transport import usage
 
 
 class DataServiceDataset(Dataset):
@@ -30,19 +32,27 @@ class DataServiceDataset(Dataset):
         return self._then(Served(self._subscription, flagged=True))
 
     def stats(self) -> dict[str, Any]:
-        """Counts since the loader was made. They include what it has read ahead in an epoch."""
-        counts, supply = self._subscription.statistics, self._subscription.supply
+        """Totals since the loader was made, rates over the last few seconds, and time by op.
+
+        >>> loader = Dataset.range(3).map(str).distribute("inline")
+        >>> list(loader), loader.stats()["elements"]
+        (['0', '1', '2'], 3)
+        >>> [op["name"] for op in loader.stats()["ops"]]
+        ['range', 'map(str)', '(sending)']
+        """
+        subscription, here = self._subscription, super().stats()
+        service = subscription.supply and subscription.supply.service
+        used = subscription.history.usage()
         return {
-            "elements": counts.elements,
-            "bytes": counts.nbytes,
-            "reads": counts.reads,
-            "wait_seconds": counts.waited,
-            "cache_hits": counts.hits,
-            "hit_rate": counts.hits / max(counts.elements, 1),
-            "dropped": counts.dropped + super().stats()["dropped"],
-            "executors": supply.service.executors if supply else 0,
-            "carriers": supply.service.carriers() if supply else [],
-            "lanes": None if self._subscription.indexed else self._subscription.layout.lanes,
+            **usage.figures(used),
+            **usage.diagnosis(used, service.outlook if service else Outlook()),
+            "trainer_ops": here["ops"],
+            "reads": subscription.history.statistics.counts.reads,
+            "hit_rate": used.cache_hits / max(used.elements, 1),
+            "dropped": used.dropped + here["dropped"],
+            "executors": service.executors if service else 0,
+            "carriers": service.carriers() if service else [],
+            "lanes": None if subscription.indexed else subscription.layout.lanes,
         }
 
     def explain(self) -> None:

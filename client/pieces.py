@@ -9,9 +9,10 @@ import numpy as np
 from feedline.client.book import Book
 from feedline.client.flow import Flow
 from feedline.client.service import Delivery, Service, Ticket
-from feedline.client.statistics import Statistics
+from feedline.client.statistics import Counts
 from feedline.pipeline.chunk import Positions, as_array, compact, end_of, split_at
 from feedline.pipeline.errors import DivergenceError, ServiceError
+from feedline.pipeline.timing import Stopwatch
 from feedline.protos.executor_pb2 import Read
 from feedline.transport.executor_rpc import to_message
 
@@ -42,13 +43,14 @@ class Supply:
     keep: bool
     """Whether executors should keep what a lane produces, for other ranks."""
     live_epochs: list[int]
+    starving: Stopwatch
 
 
 class Pieces:
     """When a lane's end shifts the order, what was asked for under the old order is used still."""
 
     def __init__(self, supply: Supply, epoch: int, book: Book) -> None:
-        self.statistics = Statistics()
+        self.counts = Counts()
         self.stale = False
         """Whether a reply has shown that what was planned will not come out as planned."""
         self._supply = supply
@@ -129,12 +131,12 @@ class Pieces:
     def take_in(self, piece: Piece) -> None:
         if piece.ticket is None:
             return
-        delivery, glance = self._supply.service.wait(piece.ticket.future), piece.ticket.read.glance
+        delivery, glance = self._await(piece.ticket), piece.ticket.read.glance
         reply = delivery.reply
         if reply.error or reply.diverged:
             raise ServiceError(reply.error) if reply.error else DivergenceError()
         self._supply.flow.observe(reply)
-        self.statistics.observe(reply)
+        self.counts += Counts.of(reply)
         self.stale |= self._book.absorb(piece.lane, reply, delivery.address)
         if not glance and (
             reply.count < len(piece.positions) or self._book.unsure(piece.lane, piece.until)
@@ -145,6 +147,15 @@ class Pieces:
             min(piece.until, reply.reached),
         )
         piece.ticket, piece.delivery = None, delivery
+
+    def _await(self, ticket: Ticket) -> Delivery:
+        if ticket.future.done():
+            return ticket.future.result()
+        self._supply.starving.start()
+        try:
+            return self._supply.service.wait(ticket.future)
+        finally:
+            self._supply.starving.stop()
 
     def forget(self, counts: list[int]) -> None:
         """Lets go of the pieces that lie wholly before these counts of the lanes."""

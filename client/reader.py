@@ -11,6 +11,7 @@ import numpy as np
 from feedline.client.book import Book
 from feedline.client.pieces import Piece, Pieces, Supply
 from feedline.client.shares import Share, Steps
+from feedline.client.statistics import Counts
 from feedline.pipeline.chunk import Positions, as_array, compact, pick
 from feedline.pipeline.keys import Ints
 from feedline.pipeline.op import Json
@@ -63,7 +64,6 @@ class Reader:
         self._steps = steps
         self.share = share
         self._pieces = Pieces(supply, epoch, book)
-        self.statistics = self._pieces.statistics
         self._planned: deque[Segment] = deque()
         self._unplanned: deque[range] = deque()
         self._ahead = 0  # Steps in the planned segments.
@@ -165,14 +165,16 @@ class Reader:
 
     def _await(self, pieces: list[Piece]) -> None:
         waits = any(piece.ticket and not piece.ticket.future.done() for piece in pieces)
-        began = time.perf_counter()
         for piece in pieces:
             self._pieces.take_in(piece)
         if waits:
-            self.statistics.waited += time.perf_counter() - began
             idle = self._pieces.outstanding() < self._supply.service.executors
             if idle and len(self._planned) > 2 and not self._exhausted:
                 self._supply.flow.starved()
+
+    def take_counts(self) -> Counts:
+        counts, self._pieces.counts = self._pieces.counts, Counts()
+        return counts
 
     def close(self) -> None:
         self._pieces.cancel()

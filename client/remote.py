@@ -45,7 +45,7 @@ class Remote(Service):
         self._id = uuid.uuid4().hex
         self._opening = Open(compression=options.compression or "")
         self._router = Router(self._dispatcher.key, options, self._opening)
-        self._reporter: Reporter = lambda: (0, [])
+        self._reporter: Reporter = pb.ConsumerReport
         self._first: Future[pb.Refresh] = Future()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._claiming = asyncio.Lock()
@@ -76,7 +76,7 @@ class Remote(Service):
                 lanes=layout.lanes,
                 block_length=layout.block_length,
                 sharded=layout.sharded,
-                indexed=plan.indexed and layout.sharded,
+                indexed=layout.indexed(plan),
             ),
             consumer=self._id,
             index=options.index,
@@ -141,13 +141,17 @@ class Remote(Service):
     async def _report(self, timeout: float | None) -> None:
         if not self._connected:
             return
-        iterations, passes = self._reporter()
-        costs = {name: link.cost for name, link in self._router.links.items() if link.cost}
-        report = pb.ConsumerReport(
-            consumer=self._id, iterations=iterations, passes=passes, costs=costs
-        )
         with contextlib.suppress(grpc.aio.AioRpcError):
-            self._conflict = (await self._dispatcher.stub.Report(report, timeout=timeout)).error
+            verdict = await self._dispatcher.stub.Report(self._latest(), timeout=timeout)
+            self._conflict, self.outlook = verdict.error, verdict.outlook
+
+    def _latest(self) -> pb.ConsumerReport:
+        report = self._reporter()
+        report.consumer = self._id
+        report.costs.update(
+            {name: link.cost for name, link in self._router.links.items() if link.cost}
+        )
+        return report
 
     def check_ranks(self, *, ask: bool) -> None:
         if ask and self._options.job_name and self._options.count > 1:
@@ -228,7 +232,5 @@ class Remote(Service):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if connected:
             with contextlib.suppress(grpc.aio.AioRpcError):
-                await self._dispatcher.stub.Leave(
-                    pb.ConsumerReport(consumer=self._id), timeout=_LEAVE_SECONDS
-                )
+                await self._dispatcher.stub.Leave(self._latest(), timeout=_LEAVE_SECONDS)
         await self._dispatcher.close()

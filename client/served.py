@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from feedline.client.bookmark import NO_QUEUE_STATE, RankBookmark
+from feedline.client.history import PassRecord
 from feedline.client.reader import Reader
 from feedline.client.shares import Steps
-from feedline.client.subscription import PassRecord, Subscription
+from feedline.client.subscription import Subscription
 from feedline.pipeline import keys
 from feedline.pipeline.chunk import Chunk, Failure, Positions, end_of, pick, scale, split_at
 from feedline.pipeline.context import Context
@@ -19,6 +20,7 @@ from feedline.pipeline.op import Json, Node, walk
 from feedline.pipeline.place import Feed
 from feedline.pipeline.planner import Layout
 from feedline.pipeline.state import State
+from feedline.pipeline.timing import Stopwatch
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,10 @@ class Served(Feed):
     @property
     def label(self) -> str:
         return "distribute()"
+
+    @property
+    def waiting(self) -> Stopwatch:
+        return self.subscription.history.statistics.waiting
 
     @cached_property
     def endless(self) -> bool:
@@ -192,7 +198,7 @@ class _Serving(Node):
 
     def load(self, state: Json) -> None:
         subscription, steps = self._op.subscription, Steps(*state["steps"])
-        later = (op for op in walk(self._context.run.root) if op.served and op.inputs)
+        later = (op for op in walk(self._context.run.root) if op.services and op.inputs)
         own = [op.name for op in later if not op.positional or op.name == "shuffle"]
         if steps.count != subscription.options.count or (
             own and steps.index != subscription.options.index

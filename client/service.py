@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from feedline.pipeline.planner import Layout
-from feedline.protos.dispatcher_pb2 import ClaimRequest, PassReport, Span
+from feedline.protos.dispatcher_pb2 import ClaimRequest, ConsumerReport, PassReport, Span
 from feedline.protos.executor_pb2 import Read, Reply
+from feedline.protos.usage_pb2 import Outlook
 
 T = TypeVar("T")
 
@@ -35,14 +36,15 @@ class Ticket:
     losses: int = 0
 
 
-Reporter = Callable[[], tuple[int, list[PassReport]]]
-"""Gives a consumer's count of passes, and the latest of them."""
+Reporter = Callable[[], ConsumerReport]
+"""Gives a consumer's passes and usage."""
 
 
 class Service(ABC):
     """Called from the trainer's threads."""
 
     executors: int = 1
+    outlook = Outlook()
     stripes: Sequence[int] = ()
     """If consumers of an indexed job share a cache: the executor of each position, modulo."""
 

@@ -1,21 +1,19 @@
 """A loader's membership of a job, which lasts across its passes."""
 
-import functools
 import json
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 from feedline.client.book import Book
 from feedline.client.flow import Flow
+from feedline.client.history import History, PassRecord
 from feedline.client.options import Options
 from feedline.client.pieces import Supply
 from feedline.client.reader import Reader, Segment
 from feedline.client.service import Service
 from feedline.client.shares import QueueShare, RankShare, Steps
-from feedline.client.statistics import Statistics
 from feedline.pipeline.errors import ServiceError, StateError
 from feedline.pipeline.op import Json
 from feedline.pipeline.passes import CLOSED
@@ -23,50 +21,18 @@ from feedline.pipeline.planner import Layout, Plan
 from feedline.pipeline.state import State
 from feedline.protos.dispatcher_pb2 import PassReport
 
-_REPORTED_PASSES = 8
-
-
-@dataclass
-class PassRecord:
-    epoch: int
-    steps: Steps
-    taken: Callable[[], int]
-    """How many steps the user has had."""
-    finished: bool = False
-
-    def freeze(self) -> None:
-        """Lets go of the pass, which would keep its loader from being collected."""
-        self.taken = functools.partial(int, self.taken())
-
-    def report(self) -> PassReport:
-        taken, origin = max(0, self.taken()), self.steps.origin
-        position = origin + taken * self.steps.count
-        return PassReport(
-            epoch=self.epoch, start=origin, position=position, steps=taken, finished=self.finished
-        )
-
-
-class History:
-    def __init__(self) -> None:
-        self.count = 0
-        self.passes: deque[PassRecord] = deque(maxlen=_REPORTED_PASSES)
-
-    def report(self) -> tuple[int, list[PassReport]]:
-        return self.count, [record.report() for record in self.passes.copy()]
-
 
 class Subscription:
     def __init__(self, plan: Plan, options: Options, connect: Callable[[], Service]) -> None:
         self.plan = plan
         self.options = options
         self.layout = options.layout(plan)
-        self.indexed = plan.indexed and self.layout.sharded
-        self.statistics = Statistics()
+        self.indexed = self.layout.indexed(plan)
+        self.history = History()
         self.flow = Flow(options)
         self.supply: Supply | None = None
         self.closed = False
         self._connect = connect
-        self._history = History()
         self._live: PassReport | None = None
         self._readers: list[Reader] = []
         self._next: Reader | None = None
@@ -90,14 +56,14 @@ class Subscription:
         if self.supply is None:
             service = self._connect()
             try:
-                lanes, self._live = service.join(self.layout, self._history.report)
+                lanes, self._live = service.join(self.layout, self.history.report)
             except BaseException:
                 service.close()
                 raise
             self.layout = Layout(lanes, self.layout.block_length, self.layout.sharded)
             keep = self.options.job_name is not None or self.options.count > 1
             self.supply, self._pid = (
-                Supply(service, self.flow, keep, []),
+                Supply(service, self.flow, keep, [], self.history.statistics.starving),
                 os.getpid(),
             )
             self._leave = weakref.finalize(self, _leave, service, self._readers, self._pid)
@@ -162,8 +128,7 @@ class Subscription:
         self.layout, self.supply, self._next = layout, None, None
 
     def begin(self, record: PassRecord) -> None:
-        self._history.count += 1
-        self._history.passes.append(record)
+        self.history.add(record)
         self.joined().service.check_ranks(ask=True)
 
     def reader(
@@ -194,7 +159,7 @@ class Subscription:
                     self._read_ahead(reader)
                     segment.assemble()
             # Only now, so that what is read ahead of an epoch does not count before it begins.
-            self.statistics.take_from(reader.statistics)
+            self.history.count(reader.take_counts())
         except Exception:
             if self.closed:  # By another thread, in the middle of this.
                 raise ValueError(CLOSED) from None

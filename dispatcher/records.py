@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.protos.dispatcher_pb2 import PassReport, WorkerReport
+from feedline.protos.usage_pb2 import Outlook, Usage
 
 Spans = list[list[int]]
 """Pairs of start and stop."""
@@ -52,6 +53,11 @@ class Job:
     error: str = volatile(default="")
     empty_since: float = volatile(default=0.0)
     placed_at: float = volatile(default=0.0)
+    departed: Usage = volatile(default_factory=Usage)
+    """The totals of the consumers that have left."""
+    outlook: Outlook = volatile(default_factory=Outlook)
+    executors: int = volatile(default=0)
+    """How many it may use."""
 
 
 @dataclass
@@ -79,6 +85,7 @@ class Consumer:
     """The first with its index, and not a rank that came back by itself."""
     iterations: int = volatile(default=0)
     passes: list[PassReport] = volatile(default_factory=list)
+    usage: Usage = volatile(default_factory=Usage)
     first_pass: tuple[int, int] | None = volatile(default=None)
 
 

@@ -70,6 +70,7 @@ class Service:
             if now - ticked >= _TICK_SECONDS:
                 ticked = now
                 self.state.expire(now)
+                self.state.assess()
                 with contextlib.suppress(NotYet):
                     self._commit()
             self._settle()
@@ -175,10 +176,10 @@ class Service:
 
     @_refusing
     async def Report(self, report: pb.ConsumerReport, context: Any) -> pb.Verdict:
-        error = self.state.report(report, time.monotonic())
+        verdict = self.state.report(report, time.monotonic())
         if self.state.changed:
             self._changed.set()
-        return pb.Verdict(error=error)
+        return verdict
 
     @_refusing
     async def Claim(self, request: pb.ClaimRequest, context: Any) -> pb.ClaimReply:
@@ -188,7 +189,7 @@ class Service:
 
     @_refusing
     async def Leave(self, report: pb.ConsumerReport, context: Any) -> pb.Empty:
-        self.state.leave(report.consumer, time.monotonic())
+        self.state.leave(report.consumer, time.monotonic(), report.usage)
         self._commit()
         return pb.Empty()
 

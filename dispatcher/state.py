@@ -4,7 +4,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable
 
-from feedline.dispatcher import agreement, claims, placement
+from feedline.dispatcher import agreement, claims, outlook, placement
 from feedline.dispatcher.records import (
     Consumer,
     Dataset,
@@ -19,6 +19,8 @@ from feedline.dispatcher.records import (
     key_of,
 )
 from feedline.protos import dispatcher_pb2 as pb
+from feedline.protos.usage_pb2 import Usage
+from feedline.transport import usage
 from feedline.transport.limits import MAX_LANES, MAX_NAME, MAX_RANKS
 
 RECONNECT_SECONDS = 2.0
@@ -156,7 +158,8 @@ class State:
             job.seats.add(seat)
         self.consumers[consumer.id] = job.consumers[consumer.id] = consumer
         self._save(consumer)
-        if self._task_count(job) != len(job.tasks) or _is_picky(consumer):
+        first = len(job.consumers) == 1
+        if first or self._task_count(job) != len(job.tasks) or _is_picky(consumer):
             self.changed.add(job.id)
         return consumer
 
@@ -205,8 +208,9 @@ class State:
             now + CONSUMER_TIMEOUT,
         )
 
-    def leave(self, consumer_id: str, now: float) -> None:
+    def leave(self, consumer_id: str, now: float, last: Usage | None = None) -> None:
         if consumer := self.consumers.get(consumer_id):
+            consumer.usage = last or consumer.usage
             job = self._remove(consumer, now)
             if not job.consumers and not any(map(claims.waiting, job.queues.values())):
                 self._end(job, now)
@@ -220,6 +224,7 @@ class State:
                 claims.give_back(queue, spans)
                 self._save(queue)
         job.empty_since = now
+        job.departed = usage.combined([job.departed, consumer.usage], rates=False)
         return job
 
     def _end(self, job: Job, now: float) -> None:
@@ -232,14 +237,15 @@ class State:
             raise Unknown("The consumer has not joined.")
         return self.consumers[consumer_id], self.jobs[self.consumers[consumer_id].job]
 
-    def report(self, report: pb.ConsumerReport, now: float) -> str:
-        """Returns the job's error, if its ranks have fallen out of step."""
+    def report(self, report: pb.ConsumerReport, now: float) -> pb.Verdict:
+        """The verdict has an error if the job's ranks have fallen out of step."""
         consumer, job = self._consumer(report.consumer)
         before = (consumer.iterations, consumer.first_pass)
         consumer.iterations, consumer.passes = report.iterations, list(report.passes)
         for first in filter(agreement.is_reading, consumer.passes):
             consumer.first_pass = consumer.first_pass or (first.epoch, first.start)
         job.costs.update(report.costs)
+        consumer.usage = report.usage
         if consumer.count > 1 and not job.error:
             others = list(job.consumers.values())
             if before == (consumer.iterations, consumer.first_pass) and consumer.passes:
@@ -251,7 +257,7 @@ class State:
                 self.changed.add(job.id)
         if job.tasks and now >= job.placed_at + REBALANCE_SECONDS and self.place(job, now):
             self.changed.add(job.id)
-        return job.error
+        return pb.Verdict(error=job.error, outlook=job.outlook)
 
     def claim(self, request: pb.ClaimRequest) -> Spans:
         consumer, job = self._consumer(request.consumer)
@@ -287,6 +293,7 @@ class State:
         targets = {(tuple(c.tags), c.local_only and c.host): c for c in job.consumers.values()}
         usable = {e.id: None for consumer in targets.values() for e in self.executors_for(consumer)}
         job.costs = {name: cost for name, cost in job.costs.items() if name in usable}
+        job.executors = len(usable)
         count, before = self._task_count(job), job.tasks
         loads = Counter(t for other in self.jobs.values() if other is not job for t in other.tasks)
         # The closing lane does little, so it goes with the first lane and is not counted.
@@ -326,6 +333,18 @@ class State:
         for job in jobs:
             self.place(job, now)
         return jobs
+
+    def assess(self) -> None:
+        """Brings every job's outlook up to date."""
+        usages = {
+            job.id: [each.usage for each in job.consumers.values() if each.connections]
+            for job in self.jobs.values()
+        }
+        loads = {name: outlook.load_of(each) for name, each in usages.items()}
+        busy = sum(loads.values())
+        for job in self.jobs.values():
+            lanes, others = None if job.indexed else job.lanes, busy - loads[job.id]
+            job.outlook = outlook.outlook(usages[job.id], lanes, job.executors, others)
 
     # Time
 

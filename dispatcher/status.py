@@ -5,11 +5,15 @@ from typing import Any
 from feedline.dispatcher import claims
 from feedline.dispatcher.records import Consumer, Job
 from feedline.dispatcher.state import State
+from feedline.transport import usage
 
 
 def status_of(state: State) -> dict[str, Any]:
     reports = [worker.report for worker in state.workers.values()]
+    executors = sum(len(report.executors) for report in reports)
     return {
+        "executors": executors,
+        "wanted_executors": _wanted(state, executors),
         "workers": [
             {
                 "id": report.id,
@@ -30,8 +34,16 @@ def status_of(state: State) -> dict[str, Any]:
     }
 
 
+def _wanted(state: State, executors: int) -> int:
+    """While any job's need is unknown, an autoscaler should take nothing away."""
+    read = (job for job in state.jobs.values() if job.consumers)
+    wanted = [job.outlook.wanted_executors for job in read]
+    return sum(wanted) if all(wanted) else max(sum(wanted), executors, 1)
+
+
 def _job(job: Job) -> dict[str, Any]:
     spans = (span for queue in job.queues.values() for span in claims.waiting(queue))
+    used = usage.combined([job.departed, *(each.usage for each in job.consumers.values())])
     return {
         "id": job.id,
         "name": job.name or None,
@@ -41,6 +53,9 @@ def _job(job: Job) -> dict[str, Any]:
         "consumers": list(map(_consumer, job.consumers.values())),
         "handed_back": sum(stop - start for start, stop in spans),
         "error": job.error or None,
+        "executors": job.executors,
+        **usage.figures(used),
+        **usage.diagnosis(used, job.outlook),
     }
 
 
@@ -56,4 +71,5 @@ def _consumer(consumer: Consumer) -> dict[str, Any]:
         "iterations": consumer.iterations,
         "epoch": latest and latest.epoch,
         "position": latest and latest.position,
+        **usage.figures(consumer.usage),
     }

@@ -79,7 +79,7 @@ def from_dataset_id(address: str | None, dataset_id: str, **given: Any) -> DataS
 def _op_of(dataset: Dataset) -> Op:
     if not isinstance(dataset, Dataset):
         raise TypeError(f"Only a Dataset can be sent to a cluster, not a {type(dataset).__name__}.")
-    if dataset._op.served:
+    if dataset._op.services:
         raise ValueError("This dataset already reads from a service. Distribute a pipeline once.")
     return dataset._op
 

@@ -1,6 +1,6 @@
 """What a node knows of the run that it is part of."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +11,7 @@ from feedline.pipeline.chunk import SOURCE_BITS
 from feedline.pipeline.op import Json, Node, Op, walk
 from feedline.pipeline.pacing import Pacer
 from feedline.pipeline.state import State
+from feedline.pipeline.timing import Tally, Timed
 
 Entry = tuple[int, Any, Sequence[int]]
 """A held element: its position in the input, itself, and its origin."""
@@ -32,6 +33,7 @@ class Runtime:
     """Called between chunks; raises to abandon the run."""
     pacers: dict[Op | None, Pacer] = field(default_factory=dict)
     """What one lane or repetition has learnt of an op's speed serves the next."""
+    tallies: dict[Op, Tally] = field(default_factory=lambda: defaultdict(Tally))
     replaying: bool = False
     dropped: int = 0
     """How many failures `ignore_errors` has dropped, replays aside."""
@@ -100,6 +102,8 @@ class Context(NamedTuple):
     outer: "tuple[Context, Op, int, Sequence[int]] | None" = None
     """For a dataset that a user's function returned: that op, the position and its origin."""
     opening: Op | None = None
+    tally: Tally = Tally()
+    """Of the op that reads what is opened."""
 
     @staticmethod
     def of(run: Run, epoch: int) -> "Context":
@@ -110,7 +114,11 @@ class Context(NamedTuple):
         return self.lane == self.lanes
 
     def open(self, op: Op) -> Node:
-        return op.open(self if op.indexed or self.outer else self._replace(opening=op))
+        if self.outer is not None:  # An inner dataset's time is that of the op that made it.
+            return op.open(self)
+        tally = self.run.runtime.tallies[op] if op.timed else self.tally
+        node = op.open(self._replace(opening=self.opening if op.indexed else op, tally=tally))
+        return Timed(node, tally, self.tally, op.indexed) if op.timed else node
 
     def pacer(self) -> Pacer:
         """For the op that is being opened, or else for the reader of the whole pipeline."""

@@ -42,7 +42,7 @@ class Dataset(FileSources):
 
     def _then(self, op: Op) -> Dataset:
         result = Dataset(op)
-        if op.served:  # The n-th pass is the job's n-th iteration, whatever ops follow.
+        if op.services:  # The n-th pass is the job's n-th iteration, whatever ops follow.
             result._progress = self._progress
         return result
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from feedline.pipeline import checks, planner
+from feedline.pipeline import checks, planner, timing
 from feedline.pipeline import state as states
 from feedline.pipeline.op import Described, Op
 from feedline.pipeline.passes import Pass, checked_state, exported
@@ -89,9 +89,17 @@ class Epochs(Described):
         self._progress.load(checked_state(self._op, state, self._signature))
 
     def stats(self) -> dict[str, Any]:
-        """Counts for the latest pass: `dropped` is what `ignore_errors` left out."""
+        """For the latest pass: time and counts by op, and what `ignore_errors` dropped.
+
+        >>> ds = Dataset.range(5).filter(bool)
+        >>> list(ds), [(op["name"], op["elements"]) for op in ds.stats()["ops"]]
+        ([1, 2, 3, 4], [('range', 5), ('filter(bool)', 4)])
+        """
         current = self._progress.current
-        return {"dropped": 0 if current is None else current.runtime.dropped}
+        if current is None:
+            return {"dropped": 0, "slowest_op": None, "ops": []}
+        ops = timing.Outline(current.op).table(current.runtime.tallies)
+        return {"dropped": current.runtime.dropped, "slowest_op": timing.slowest(ops), "ops": ops}
 
     def explain(self) -> None:
         """Prints how a cluster would run the pipeline: indexed or in how many lanes, and why.

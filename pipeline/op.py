@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,6 +83,9 @@ class Op(ABC):
     one_to_one: ClassVar[bool] = False
     """Whether element i is made from the input's element i alone, whatever i is."""
 
+    timed: ClassVar[bool] = True
+    """Whether statistics show the op. If not, its time goes to the op that reads it."""
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -117,9 +121,9 @@ class Op(ABC):
         return 1 + max([e[0] for e in extents], default=0), 1 + sum([e[1] for e in extents])
 
     @cached_property
-    def served(self) -> bool:
-        """Whether any of its elements come from a data service."""
-        return any(op.served for op in self.inputs)
+    def services(self) -> tuple["Feed", ...]:
+        """The ops of data services that any of its elements come from."""
+        return tuple({feed: None for op in self.inputs for feed in op.services})
 
     @cached_property
     def inherited_seed(self) -> int | None:
@@ -142,6 +146,16 @@ class Op(ABC):
         if self.function is None:
             return self.signature
         return f"{self.name}({function_name(self.function)})"
+
+    @property
+    def title(self) -> str:
+        """The op as statistics show it, which hold no settings: those may quote data."""
+        if self.function is None or self.label == self.signature:
+            return self.name
+        code = getattr(_unwrapped(self.function), "__code__", None)
+        if code is None or code.co_name != "<lambda>":
+            return self.label
+        return f"{self.name}(lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
     @property
     def signature(self) -> str:
@@ -195,9 +209,14 @@ class Described:
     _op: Op
 
 
-def function_name(fn: Any) -> str:
+def _unwrapped(fn: Any) -> Any:
     while isinstance(fn, functools.partial) or hasattr(fn, "__wrapped__"):
         fn = fn.func if isinstance(fn, functools.partial) else fn.__wrapped__
+    return fn
+
+
+def function_name(fn: Any) -> str:
+    fn = _unwrapped(fn)
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 

@@ -106,6 +106,8 @@ class Pass(Iterator[Any]):
         if place.finished or place.start.finished:
             place.finished = True
             return False
+        for feed in self._op.services:
+            feed.waiting.start()
         try:
             if self._read is None:
                 start = place.state()
@@ -116,6 +118,9 @@ class Pass(Iterator[Any]):
             # The nodes may be halfway through something. The next call reopens them.
             self._read = None
             raise
+        finally:
+            for feed in self._op.services:
+                feed.waiting.stop()
         start_of_run = 0
         for index in failures_in(elements):
             self._runs += filter(None, (elements[start_of_run:index], elements[index]))

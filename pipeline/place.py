@@ -12,13 +12,22 @@ from feedline.pipeline.context import Runtime
 from feedline.pipeline.keys import Hashes
 from feedline.pipeline.op import Json, Op
 from feedline.pipeline.state import State
+from feedline.pipeline.timing import Stopwatch
 
 
 class Feed(Op):
     """The op of a data service. Its states are about the whole job, and not about one rank."""
 
     positional = False
-    served = True
+
+    @property
+    def services(self) -> tuple["Feed", ...]:
+        return (self,)
+
+    @property
+    @abstractmethod
+    def waiting(self) -> Stopwatch:
+        """To be run while the user waits for an element."""
 
     @property
     def feed(self) -> "Feed":

@@ -57,6 +57,10 @@ class Layout:
     block_length: int
     sharded: bool = True
 
+    def indexed(self, pipeline: "Plan | Op") -> bool:
+        """Whether any executor can compute any element. Unsharded copies are lanes."""
+        return pipeline.indexed and self.sharded
+
     def closing(self, plan: Plan) -> bool:
         """Whether there is a closing lane."""
         endless = plan.endless or (self.sharded and plan.limit is not None)
@@ -140,7 +144,7 @@ class _Copy(Unary):
     """The whole pipeline in every lane, each with other random choices."""
 
     name = "copy"
-    positional = False
+    positional = timed = False
 
     def open(self, context: Context) -> Node:
         source = context._replace(lane=0, lanes=1, salt=context.lane).open(self.input)

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from feedline.protos import usage_pb2 as feedline_dot_protos_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n feedline/protos/dispatcher.proto\x12\x0b\x66\x65\x65\x64line.v1\"\x07\n\x05\x45mpty\"\x19\n\x0b\x44\x61tasetName\x12\n\n\x02id\x18\x01 \x01(\t\"Z\n\x0b\x44\x61tasetInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x0c\n\x04plan\x18\x04 \x01(\t\x12\x0c\n\x04kept\x18\x05 \x01(\x08\"C\n\x0b\x44\x61tasetPart\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.feedline.v1.DatasetInfo\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"F\n\x0c\x45xecutorInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04host\x18\x04 \x01(\t\"4\n\x05\x43rash\x12\x10\n\x08\x65xecutor\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x03 \x01(\x06\"\x92\x02\n\x0cWorkerReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12,\n\texecutors\x18\x06 \x03(\x0b\x32\x19.feedline.v1.ExecutorInfo\x12#\n\x07\x63rashes\x18\x07 \x03(\x0b\x32\x12.feedline.v1.Crash\x12\x39\n\x08packages\x18\x08 \x03(\x0b\x32\'.feedline.v1.WorkerReport.PackagesEntry\x1a/\n\rPackagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa5\x01\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x11\n\tsignature\x18\x04 \x01(\t\x12\x0c\n\x04mode\x18\x05 \x01(\t\x12\r\n\x05lanes\x18\x06 \x01(\r\x12\x14\n\x0c\x62lock_length\x18\x07 \x01(\x04\x12\x0f\n\x07sharded\x18\x08 \x01(\x08\x12\x0f\n\x07indexed\x18\t \x01(\x08\"\xd6\x01\n\x0bJoinRequest\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.feedline.v1.JobSpec\x12\x10\n\x08\x63onsumer\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\x12\r\n\x05\x63ount\x18\x05 \x01(\r\x12\x11\n\tlast_step\x18\x06 \x01(\t\x12\x0f\n\x07trainer\x18\x07 \x01(\t\x12\x0c\n\x04host\x18\x08 \x01(\t\x12\x0c\n\x04tags\x18\t \x03(\t\x12\x12\n\nlocal_only\x18\n \x01(\x08\x12\x12\n\nrefresh_ms\x18\x0b \x01(\r\"\xe6\x01\n\x07Refresh\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\r\n\x05lanes\x18\x04 \x01(\r\x12,\n\texecutors\x18\x05 \x03(\x0b\x32\x19.feedline.v1.ExecutorInfo\x12\r\n\x05tasks\x18\x06 \x03(\r\x12\x10\n\x08\x63rashing\x18\x07 \x03(\x06\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x15\n\rall_executors\x18\t \x01(\r\x12)\n\x08\x66urthest\x18\n \x01(\x0b\x32\x17.feedline.v1.PassReport\"]\n\nPassReport\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\r\n\x05steps\x18\x04 \x01(\x04\x12\x10\n\x08\x66inished\x18\x05 \x01(\x08\"\xc4\x01\n\x0e\x43onsumerReport\x12\x10\n\x08\x63onsumer\x18\x01 \x01(\t\x12\x12\n\niterations\x18\x02 \x01(\x04\x12\'\n\x06passes\x18\x03 \x03(\x0b\x32\x17.feedline.v1.PassReport\x12\x35\n\x05\x63osts\x18\x04 \x03(\x0b\x32&.feedline.v1.ConsumerReport.CostsEntry\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x18\n\x07Verdict\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0c\n\x04stop\x18\x02 \x01(\x04\"\xa3\x01\n\x0c\x43laimRequest\x12\x10\n\x08\x63onsumer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\x12$\n\tdelivered\x18\x05 \x03(\x0b\x32\x11.feedline.v1.Span\x12\x11\n\thand_back\x18\x06 \x01(\x08\x12\x10\n\x03\x65nd\x18\x07 \x01(\x04H\x00\x88\x01\x01\x42\x06\n\x04_end\".\n\nClaimReply\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.feedline.v1.Span\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xb0\x04\n\nDispatcher\x12@\n\x08Register\x12\x18.feedline.v1.DatasetPart\x1a\x18.feedline.v1.DatasetInfo(\x01\x12>\n\x08\x44\x65scribe\x12\x18.feedline.v1.DatasetName\x1a\x18.feedline.v1.DatasetInfo\x12=\n\x05\x46\x65tch\x12\x18.feedline.v1.DatasetName\x1a\x18.feedline.v1.DatasetPart0\x01\x12;\n\x06\x41ttend\x12\x19.feedline.v1.WorkerReport\x1a\x12.feedline.v1.Empty(\x01\x30\x01\x12\x38\n\x04Join\x12\x18.feedline.v1.JoinRequest\x1a\x14.feedline.v1.Refresh0\x01\x12;\n\x06Report\x12\x1b.feedline.v1.ConsumerReport\x1a\x14.feedline.v1.Verdict\x12;\n\x05\x43laim\x12\x19.feedline.v1.ClaimRequest\x1a\x17.feedline.v1.ClaimReply\x12\x38\n\x05Leave\x12\x1b.feedline.v1.ConsumerReport\x1a\x12.feedline.v1.Empty\x12\x36\n\x06Status\x12\x12.feedline.v1.Empty\x1a\x18.feedline.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n feedline/protos/dispatcher.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1b\x66\x65\x65\x64line/protos/usage.proto\"\x07\n\x05\x45mpty\"\x19\n\x0b\x44\x61tasetName\x12\n\n\x02id\x18\x01 \x01(\t\"Z\n\x0b\x44\x61tasetInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x0c\n\x04plan\x18\x04 \x01(\t\x12\x0c\n\x04kept\x18\x05 \x01(\x08\"C\n\x0b\x44\x61tasetPart\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.feedline.v1.DatasetInfo\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"F\n\x0c\x45xecutorInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04host\x18\x04 \x01(\t\"4\n\x05\x43rash\x12\x10\n\x08\x65xecutor\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x03 \x01(\x06\"\x92\x02\n\x0cWorkerReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12,\n\texecutors\x18\x06 \x03(\x0b\x32\x19.feedline.v1.ExecutorInfo\x12#\n\x07\x63rashes\x18\x07 \x03(\x0b\x32\x12.feedline.v1.Crash\x12\x39\n\x08packages\x18\x08 \x03(\x0b\x32\'.feedline.v1.WorkerReport.PackagesEntry\x1a/\n\rPackagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa5\x01\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x11\n\tsignature\x18\x04 \x01(\t\x12\x0c\n\x04mode\x18\x05 \x01(\t\x12\r\n\x05lanes\x18\x06 \x01(\r\x12\x14\n\x0c\x62lock_length\x18\x07 \x01(\x04\x12\x0f\n\x07sharded\x18\x08 \x01(\x08\x12\x0f\n\x07indexed\x18\t \x01(\x08\"\xd6\x01\n\x0bJoinRequest\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.feedline.v1.JobSpec\x12\x10\n\x08\x63onsumer\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\x12\r\n\x05\x63ount\x18\x05 \x01(\r\x12\x11\n\tlast_step\x18\x06 \x01(\t\x12\x0f\n\x07trainer\x18\x07 \x01(\t\x12\x0c\n\x04host\x18\x08 \x01(\t\x12\x0c\n\x04tags\x18\t \x03(\t\x12\x12\n\nlocal_only\x18\n \x01(\x08\x12\x12\n\nrefresh_ms\x18\x0b \x01(\r\"\xe6\x01\n\x07Refresh\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\r\n\x05lanes\x18\x04 \x01(\r\x12,\n\texecutors\x18\x05 \x03(\x0b\x32\x19.feedline.v1.ExecutorInfo\x12\r\n\x05tasks\x18\x06 \x03(\r\x12\x10\n\x08\x63rashing\x18\x07 \x03(\x06\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x15\n\rall_executors\x18\t \x01(\r\x12)\n\x08\x66urthest\x18\n \x01(\x0b\x32\x17.feedline.v1.PassReport\"]\n\nPassReport\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\r\n\x05steps\x18\x04 \x01(\x04\x12\x10\n\x08\x66inished\x18\x05 \x01(\x08\"\xe7\x01\n\x0e\x43onsumerReport\x12\x10\n\x08\x63onsumer\x18\x01 \x01(\t\x12\x12\n\niterations\x18\x02 \x01(\x04\x12\'\n\x06passes\x18\x03 \x03(\x0b\x32\x17.feedline.v1.PassReport\x12\x35\n\x05\x63osts\x18\x04 \x03(\x0b\x32&.feedline.v1.ConsumerReport.CostsEntry\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.feedline.v1.Usage\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"?\n\x07Verdict\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12%\n\x07outlook\x18\x02 \x01(\x0b\x32\x14.feedline.v1.Outlook\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0c\n\x04stop\x18\x02 \x01(\x04\"\xa3\x01\n\x0c\x43laimRequest\x12\x10\n\x08\x63onsumer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\x12$\n\tdelivered\x18\x05 \x03(\x0b\x32\x11.feedline.v1.Span\x12\x11\n\thand_back\x18\x06 \x01(\x08\x12\x10\n\x03\x65nd\x18\x07 \x01(\x04H\x00\x88\x01\x01\x42\x06\n\x04_end\".\n\nClaimReply\x12 \n\x05spans\x18\x01 \x03(\x0b\x32\x11.feedline.v1.Span\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xb0\x04\n\nDispatcher\x12@\n\x08Register\x12\x18.feedline.v1.DatasetPart\x1a\x18.feedline.v1.DatasetInfo(\x01\x12>\n\x08\x44\x65scribe\x12\x18.feedline.v1.DatasetName\x1a\x18.feedline.v1.DatasetInfo\x12=\n\x05\x46\x65tch\x12\x18.feedline.v1.DatasetName\x1a\x18.feedline.v1.DatasetPart0\x01\x12;\n\x06\x41ttend\x12\x19.feedline.v1.WorkerReport\x1a\x12.feedline.v1.Empty(\x01\x30\x01\x12\x38\n\x04Join\x12\x18.feedline.v1.JoinRequest\x1a\x14.feedline.v1.Refresh0\x01\x12;\n\x06Report\x12\x1b.feedline.v1.ConsumerReport\x1a\x14.feedline.v1.Verdict\x12;\n\x05\x43laim\x12\x19.feedline.v1.ClaimRequest\x1a\x17.feedline.v1.ClaimReply\x12\x38\n\x05Leave\x12\x1b.feedline.v1.ConsumerReport\x1a\x12.feedline.v1.Empty\x12\x36\n\x06Status\x12\x12.feedline.v1.Empty\x1a\x18.feedline.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,44 +36,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERREPORT_PACKAGESENTRY']._serialized_options = b'8\001'
   _globals['_CONSUMERREPORT_COSTSENTRY']._loaded_options = None
   _globals['_CONSUMERREPORT_COSTSENTRY']._serialized_options = b'8\001'
-  _globals['_EMPTY']._serialized_start=49
-  _globals['_EMPTY']._serialized_end=56
-  _globals['_DATASETNAME']._serialized_start=58
-  _globals['_DATASETNAME']._serialized_end=83
-  _globals['_DATASETINFO']._serialized_start=85
-  _globals['_DATASETINFO']._serialized_end=175
-  _globals['_DATASETPART']._serialized_start=177
-  _globals['_DATASETPART']._serialized_end=244
-  _globals['_EXECUTORINFO']._serialized_start=246
-  _globals['_EXECUTORINFO']._serialized_end=316
-  _globals['_CRASH']._serialized_start=318
-  _globals['_CRASH']._serialized_end=370
-  _globals['_WORKERREPORT']._serialized_start=373
-  _globals['_WORKERREPORT']._serialized_end=647
-  _globals['_WORKERREPORT_PACKAGESENTRY']._serialized_start=600
-  _globals['_WORKERREPORT_PACKAGESENTRY']._serialized_end=647
-  _globals['_JOBSPEC']._serialized_start=650
-  _globals['_JOBSPEC']._serialized_end=815
-  _globals['_JOINREQUEST']._serialized_start=818
-  _globals['_JOINREQUEST']._serialized_end=1032
-  _globals['_REFRESH']._serialized_start=1035
-  _globals['_REFRESH']._serialized_end=1265
-  _globals['_PASSREPORT']._serialized_start=1267
-  _globals['_PASSREPORT']._serialized_end=1360
-  _globals['_CONSUMERREPORT']._serialized_start=1363
-  _globals['_CONSUMERREPORT']._serialized_end=1559
-  _globals['_CONSUMERREPORT_COSTSENTRY']._serialized_start=1515
-  _globals['_CONSUMERREPORT_COSTSENTRY']._serialized_end=1559
-  _globals['_VERDICT']._serialized_start=1561
-  _globals['_VERDICT']._serialized_end=1585
-  _globals['_SPAN']._serialized_start=1587
-  _globals['_SPAN']._serialized_end=1622
-  _globals['_CLAIMREQUEST']._serialized_start=1625
-  _globals['_CLAIMREQUEST']._serialized_end=1788
-  _globals['_CLAIMREPLY']._serialized_start=1790
-  _globals['_CLAIMREPLY']._serialized_end=1836
-  _globals['_STATUSREPLY']._serialized_start=1838
-  _globals['_STATUSREPLY']._serialized_end=1865
-  _globals['_DISPATCHER']._serialized_start=1868
-  _globals['_DISPATCHER']._serialized_end=2428
+  _globals['_EMPTY']._serialized_start=78
+  _globals['_EMPTY']._serialized_end=85
+  _globals['_DATASETNAME']._serialized_start=87
+  _globals['_DATASETNAME']._serialized_end=112
+  _globals['_DATASETINFO']._serialized_start=114
+  _globals['_DATASETINFO']._serialized_end=204
+  _globals['_DATASETPART']._serialized_start=206
+  _globals['_DATASETPART']._serialized_end=273
+  _globals['_EXECUTORINFO']._serialized_start=275
+  _globals['_EXECUTORINFO']._serialized_end=345
+  _globals['_CRASH']._serialized_start=347
+  _globals['_CRASH']._serialized_end=399
+  _globals['_WORKERREPORT']._serialized_start=402
+  _globals['_WORKERREPORT']._serialized_end=676
+  _globals['_WORKERREPORT_PACKAGESENTRY']._serialized_start=629
+  _globals['_WORKERREPORT_PACKAGESENTRY']._serialized_end=676
+  _globals['_JOBSPEC']._serialized_start=679
+  _globals['_JOBSPEC']._serialized_end=844
+  _globals['_JOINREQUEST']._serialized_start=847
+  _globals['_JOINREQUEST']._serialized_end=1061
+  _globals['_REFRESH']._serialized_start=1064
+  _globals['_REFRESH']._serialized_end=1294
+  _globals['_PASSREPORT']._serialized_start=1296
+  _globals['_PASSREPORT']._serialized_end=1389
+  _globals['_CONSUMERREPORT']._serialized_start=1392
+  _globals['_CONSUMERREPORT']._serialized_end=1623
+  _globals['_CONSUMERREPORT_COSTSENTRY']._serialized_start=1579
+  _globals['_CONSUMERREPORT_COSTSENTRY']._serialized_end=1623
+  _globals['_VERDICT']._serialized_start=1625
+  _globals['_VERDICT']._serialized_end=1688
+  _globals['_SPAN']._serialized_start=1690
+  _globals['_SPAN']._serialized_end=1725
+  _globals['_CLAIMREQUEST']._serialized_start=1728
+  _globals['_CLAIMREQUEST']._serialized_end=1891
+  _globals['_CLAIMREPLY']._serialized_start=1893
+  _globals['_CLAIMREPLY']._serialized_end=1939
+  _globals['_STATUSREPLY']._serialized_start=1941
+  _globals['_STATUSREPLY']._serialized_end=1968
+  _globals['_DISPATCHER']._serialized_start=1971
+  _globals['_DISPATCHER']._serialized_end=2531
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import feedline.protos.usage_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
@@ -394,6 +395,7 @@ class ConsumerReport(google.protobuf.message.Message):
     ITERATIONS_FIELD_NUMBER: builtins.int
     PASSES_FIELD_NUMBER: builtins.int
     COSTS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     consumer: builtins.str
     iterations: builtins.int
     @property
@@ -404,6 +406,8 @@ class ConsumerReport(google.protobuf.message.Message):
     def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Seconds for one element, by executor."""
 
+    @property
+    def usage(self) -> feedline.protos.usage_pb2.Usage: ...
     def __init__(
         self,
         *,
@@ -411,8 +415,10 @@ class ConsumerReport(google.protobuf.message.Message):
         iterations: builtins.int = ...,
         passes: collections.abc.Iterable[global___PassReport] | None = ...,
         costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        usage: feedline.protos.usage_pb2.Usage | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["consumer", b"consumer", "costs", b"costs", "iterations", b"iterations", "passes", b"passes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["consumer", b"consumer", "costs", b"costs", "iterations", b"iterations", "passes", b"passes", "usage", b"usage"]) -> None: ...
 
 global___ConsumerReport = ConsumerReport
 
@@ -421,13 +427,18 @@ class Verdict(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ERROR_FIELD_NUMBER: builtins.int
+    OUTLOOK_FIELD_NUMBER: builtins.int
     error: builtins.str
+    @property
+    def outlook(self) -> feedline.protos.usage_pb2.Outlook: ...
     def __init__(
         self,
         *,
         error: builtins.str = ...,
+        outlook: feedline.protos.usage_pb2.Outlook | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["outlook", b"outlook"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "outlook", b"outlook"]) -> None: ...
 
 global___Verdict = Verdict
 

@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import feedline.protos.usage_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
@@ -307,6 +308,7 @@ class Reply(google.protobuf.message.Message):
     NBYTES_FIELD_NUMBER: builtins.int
     HITS_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
     error: builtins.str
     diverged: builtins.bool
     count: builtins.int
@@ -331,6 +333,10 @@ class Reply(google.protobuf.message.Message):
     def restart_point(self) -> global___RestartPoint: ...
     @property
     def end(self) -> global___RestartPoint: ...
+    @property
+    def work(self) -> feedline.protos.usage_pb2.Work:
+        """Since the executor's last reply for this job."""
+
     def __init__(
         self,
         *,
@@ -349,9 +355,10 @@ class Reply(google.protobuf.message.Message):
         nbytes: builtins.int = ...,
         hits: builtins.int = ...,
         dropped: builtins.int = ...,
+        work: feedline.protos.usage_pb2.Work | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_length", b"_length", "door", b"door", "end", b"end", "length", b"length", "payload", b"payload", "restart_point", b"restart_point"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_length", b"_length", "cost", b"cost", "count", b"count", "digests", b"digests", "diverged", b"diverged", "door", b"door", "dropped", b"dropped", "end", b"end", "error", b"error", "hits", b"hits", "length", b"length", "nbytes", b"nbytes", "payload", b"payload", "reached", b"reached", "restart_point", b"restart_point", "steady_cost", b"steady_cost"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_length", b"_length", "door", b"door", "end", b"end", "length", b"length", "payload", b"payload", "restart_point", b"restart_point", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_length", b"_length", "cost", b"cost", "count", b"count", "digests", b"digests", "diverged", b"diverged", "door", b"door", "dropped", b"dropped", "end", b"end", "error", b"error", "hits", b"hits", "length", b"length", "nbytes", b"nbytes", "payload", b"payload", "reached", b"reached", "restart_point", b"restart_point", "steady_cost", b"steady_cost", "work", b"work"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_length", b"_length"]) -> typing.Literal["length"] | None: ...
 
 global___Reply = Reply

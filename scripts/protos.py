@@ -20,6 +20,7 @@ def generate(folder: Path) -> dict[str, bytes]:
     for name, outputs in (
         ("dispatcher", ["python", "mypy", "grpc_python"]),
         ("executor", ["python", "mypy"]),
+        ("usage", ["python", "mypy"]),
     ):
         flags = [f"--{output}_out={'quiet:' * (output == 'mypy')}{folder}" for output in outputs]
         command = [*protoc, *flags, f"feedline/protos/{name}.proto"]

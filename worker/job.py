@@ -13,6 +13,7 @@ from feedline.pipeline.op import Op
 from feedline.pipeline.planner import Layout, lane_op
 from feedline.protos.executor_pb2 import Read
 from feedline.transport.executor_rpc import from_message
+from feedline.worker.ledger import Ledger
 from feedline.worker.meter import Meter
 from feedline.worker.tasks import Answer, IndexedTask, LaneTask, Task
 from feedline.worker.window import Cache
@@ -27,14 +28,14 @@ class Job:
     def __init__(self, op: Op, layout: Layout, cache: Cache, runtime: Runtime) -> None:
         self.runtime = runtime
         self.layout = layout
-        self.indexed = op.indexed and layout.sharded
+        self.indexed = layout.indexed(op)
         self._op = op if self.indexed else lane_op(op, layout)
         self._cache = cache
         self._epochs: OrderedDict[int, dict[int, Task]] = OrderedDict()
         self._received: dict[int, list[Leftovers]] = {}
         self._live: Collection[int] = ()
         self._meter = Meter()
-        self._reported = 0
+        self._ledger = Ledger(self._op, runtime)
 
     def read(
         self, read: Read, deadline: float, fetched: Mapping[int, Entries] | None = None
@@ -53,16 +54,15 @@ class Job:
                     task.rest()
                 if not isinstance(error, Redo):
                     raise
+        seconds = time.perf_counter() - began
+        self._ledger.sending.seconds += seconds
         if answer is not None:
             if read.lane < self.layout.lanes:
-                self._meter.add(time.perf_counter() - began, answer.computed)
+                self._meter.add(seconds, answer.computed)
             reply = answer.reply
             reply.count = len(answer.elements)
             reply.cost, reply.steady_cost = self._meter.recent, self._meter.steady
-            reply.dropped, self._reported = (
-                self.runtime.dropped - self._reported,
-                self.runtime.dropped,
-            )
+            self._ledger.settle(reply)
         return answer
 
     def _task(self, read: Read) -> Task:
@@ -77,7 +77,8 @@ class Job:
 
     def _context(self, epoch: int, lane: int) -> Context:
         run = Run(self._op, self.runtime, received=self._received.get(epoch, ()))
-        return Context.of(run, epoch)._replace(lane=lane, lanes=self.layout.lanes)
+        context = Context.of(run, epoch)
+        return context._replace(lane=lane, lanes=self.layout.lanes, tally=self._ledger.sending)
 
     def awaits_leftovers(self, read: Read) -> bool:
         closing = read.lane == self.layout.lanes and not read.glance

@@ -69,7 +69,10 @@ class Reading:
             return None
         for index in failures_in(answer.elements):
             self._explain(answer.elements[index])
-        return answer.reply, self._sender.pack(answer.elements, answer.reply)
+        began = time.perf_counter()
+        buffers = self._sender.pack(answer.elements, answer.reply)
+        answer.reply.work.seconds[-1] += time.perf_counter() - began
+        return answer.reply, buffers
 
     def _take_care(self, read: Read) -> None:
         """Leaves a trail, so that another crash can be pinned on one call or on this read."""

@@ -20,6 +20,7 @@ class Blocks(HandingOver):
     """
 
     name = "blocks"
+    timed = False
 
     size: int
     holes: bool = False

@@ -104,6 +104,7 @@ class WithSeed(Unary):
 
     name = "with_seed"
     settings = ("seed",)
+    timed = False
     one_to_one = True
 
     seed: int

@@ -8,7 +8,7 @@ from feedline.pipeline.chunk import Chunk, Failure, Positions, as_array, split_a
 from feedline.pipeline.context import Context
 from feedline.pipeline.op import Json, Node, Unary
 from feedline.pipeline.ops.concatenate import Chain
-from feedline.pipeline.ops.sources import Lookup, Source
+from feedline.pipeline.ops.sources import Source
 
 NOTHING_TO_REPEAT = (
     "repeat() has nothing to repeat: its input is empty, or every element was filtered out or "
@@ -34,20 +34,20 @@ class Repeat(Unary):
 
     def open(self, context: Context) -> Node:
         if isinstance(self.input, Source):
-            return _Cycling(self, self.input.open(context))
+            return _Cycling(self, context.open(self.input))
         return _Repeating(self, context)
 
 
 class _Cycling(Node):
     """Opening a short source, such as a selector, anew for each repetition would be slow."""
 
-    def __init__(self, op: Repeat, source: Lookup) -> None:
+    def __init__(self, op: Repeat, source: Node) -> None:
         self._source = source
         self._period = op.input.length or 1
         self._length = MAX_POSITION if op.length is None else op.length
 
     def get(self, positions: Positions) -> Chunk:
-        return self._source.lookup(as_array(split_at(positions, self._length)[0]) % self._period)
+        return self._source.get(as_array(split_at(positions, self._length)[0]) % self._period)
 
     def size(self, cap: int) -> int:
         return min(self._length, cap)

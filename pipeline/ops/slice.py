@@ -109,7 +109,7 @@ class Share(Unary):
     """A lane's part of an indexed prefix. A plain stride would lock on to periods in the data."""
 
     name = "share"
-    positional = False
+    positional = timed = False
 
     def open(self, context: Context) -> Node:
         return _share(self, context, context.open(self.input), context.lane, context.lanes)
@@ -120,7 +120,7 @@ class Split(Unary):
     """A lane's part of a stream with few pieces. The lanes on one piece divide its records."""
 
     name = "split"
-    positional = False
+    positional = timed = False
 
     pieces: int
 

@@ -25,20 +25,19 @@ class Source(Op):
     @abstractmethod
     def lookup(self, indices: Positions) -> list[Any]: ...
 
-    def open(self, context: Context) -> "Lookup":
-        return Lookup(self, context)
+    def open(self, context: Context) -> Node:
+        return _Lookup(self, context)
 
 
-class Lookup(Node):
+class _Lookup(Node):
     def __init__(self, op: Source, context: Context) -> None:
         self._op = op
         self._number = context.source_number(op)
         self._length = op.length or 0
 
     def get(self, positions: Positions) -> Chunk:
-        return self.lookup(split_at(positions, self._length)[0])
-
-    def lookup(self, indices: Positions) -> Chunk:
+        """Positions that all exist may come in any order."""
+        indices = split_at(positions, self._length)[0]
         return Chunk.from_source(self._number, indices, self._op.lookup(indices))
 
     def size(self, cap: int) -> int:
