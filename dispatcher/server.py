@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from feedline.dispatcher.journal import Journal
 from feedline.dispatcher.service import Service
 from feedline.dispatcher.state import State
+from feedline.dispatcher.status import status_of
 from feedline.pipeline.errors import ServiceError
 from feedline.protos import dispatcher_pb2, dispatcher_pb2_grpc
 from feedline.transport import addresses, channels, credentials, idle
@@ -47,9 +48,12 @@ async def serve(
         with contextlib.ExitStack() as stack:
             address = addresses.shown(host, bound)
             if http is not None:
-                from feedline.transport.http_server import serving  # Slow to import.
+                # Slow to import, and a local cluster needs neither.
+                from feedline.dispatcher.http import routes
+                from feedline.transport.http_server import serving
 
-                _log.info("Status page at %s", stack.enter_context(serving(*http, {})))
+                url = stack.enter_context(serving(*http, routes(lambda: status_of(service.state))))
+                _log.info("Status page at %s", url)
             if address_file is not None:
                 _write_whole(address_file, f"{address}\n")
             _log.info(

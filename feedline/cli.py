@@ -70,10 +70,29 @@ def _status(args: argparse.Namespace) -> None:
             _log.warning("Waiting for workers: %d of %d have joined", joined, args.wait_workers)
 
     found = status.wait_for_workers(args.address, args.wait_workers, timeout, check)
-    if args.json:
-        print(json.dumps(found, indent=2))
+    later = status.follow(args.address, args.timeout or _STATUS_SECONDS)
+    if not args.json:
+        from feedline import status_table
+
+        if args.watch:
+            status_table.watch(later)
+        else:
+            status_table.show(found)
+    elif args.watch:
+        for each in later:
+            if isinstance(each, ServiceError):
+                _log.warning("%s", each)
+            else:
+                print(json.dumps(each), flush=True)
     else:
-        status.show(found)
+        print(json.dumps(found, indent=2))
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    from feedline import doctor
+
+    if not asyncio.run(doctor.run(args.address, args.timeout)):
+        sys.exit(1)
 
 
 def _keygen(args: argparse.Namespace) -> None:
@@ -133,11 +152,16 @@ def _parser() -> flags.Parser:
     add("--cache-bytes", flags.number(0, 2**62), metavar="N", help="per executor (default: 256 MB)")
     sub.switch("--gpus", "let the pipeline's functions see this machine's GPUs")
 
-    add = command(_status, "show a cluster's workers and jobs").add_argument
+    add = command(_status, "show whether jobs wait for data, and why").add_argument
     add("address", type=flags.address, metavar="HOST:PORT")
-    add("--json", action="store_true")
+    add("--json", action="store_true", help="all of it, for programs")
+    add("--watch", action="store_true", help="again each second; with --json, one line each")
     add("--wait-workers", type=flags.number(0, 10**6), default=0, metavar="N", help="wait for N")
     add("--timeout", type=flags.seconds, metavar="SECONDS", help="how long to wait")
+
+    add = command(_doctor, "check that this machine can use a cluster").add_argument
+    add("address", type=flags.address, metavar="HOST:PORT")
+    add("--timeout", type=flags.seconds, default=10, metavar="SECONDS", help="for each check: 10")
 
     add = command(_keygen, "make a cluster's key").add_argument
     add("path", type=Path, nargs="?", metavar="PATH", help="default: where Feedline looks for it")
@@ -168,6 +192,8 @@ def main() -> None:
     _log.setLevel(logging.WARNING if args.quiet else logging.INFO)
     try:
         args.run(args)
+    except BrokenPipeError:  # Whoever read the output, such as `head`, has had enough.
+        os._exit(0)
     except (ServiceError, OSError) as error:
         sys.exit(f"feedline: {error}")
     except KeyboardInterrupt:

@@ -1,14 +1,16 @@
-"""Asking a dispatcher for its status, and showing it."""
+"""Asking a dispatcher for its status."""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.client.dispatcher import call_once
+from feedline.pipeline.errors import ServiceError
 from feedline.protos.dispatcher_pb2 import Empty
 
 _POLL_SECONDS = 0.02
+_FOLLOW_SECONDS = 1.0
 
 
 def fetch(address: str, timeout: float) -> dict[str, Any]:
@@ -27,46 +29,16 @@ def wait_for_workers(
     return status
 
 
-def show(status: dict[str, Any]) -> None:
-    from rich.console import Console  # Slow to import, and not needed for JSON.
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    def table(title: str, columns: list[str], rows: list[list[Any]]) -> None:
-        shown = Table(
-            *(Column(name, overflow="fold") for name in columns),
-            title=f"{title}: {len(rows)}",
-            title_justify="left",
-        )
-        for row in rows:
-            shown.add_row(*(Text(_printable(cell)) for cell in row))
-        Console().print(shown)
-
-    workers = [
-        [each["id"], each["host"], len(each["executors"]), each["python"], ", ".join(each["tags"])]
-        for each in status["workers"]
-    ]
-    table("Workers", ["Id", "Host", "Executors", "Python", "Tags"], workers)
-    table(
-        "Jobs",
-        ["Name", "Mode", "Lanes", "Consumers", "Epoch", "Position", "Handed back", "Error"],
-        list(map(_job_row, status["jobs"])),
-    )
+def follow(address: str, timeout: float) -> Iterator[dict[str, Any] | ServiceError]:
+    """The status each second, or why there is none: the dispatcher may come back."""
+    while True:
+        try:
+            yield fetch(address, timeout)
+        except ServiceError as error:
+            yield error
+        time.sleep(_FOLLOW_SECONDS)
 
 
-def _job_row(job: dict[str, Any]) -> list[Any]:
-    places = [(c["epoch"], c["position"]) for c in job["consumers"] if c["epoch"] is not None]
-    return [
-        job["name"] or "(private)",
-        job["mode"],
-        job["lanes"] or "indexed",
-        len(job["consumers"]),
-        *max(places, default=("", "")),
-        job["handed_back"] or "",
-        job["error"] or "",
-    ]
-
-
-def _printable(cell: Any) -> str:
+def printable(text: str) -> str:
     """Names come from users, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(cell))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

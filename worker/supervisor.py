@@ -19,7 +19,7 @@ from feedline.pipeline.errors import ServiceError
 from feedline.protos.dispatcher_pb2 import Crash, ExecutorInfo, WorkerReport
 from feedline.transport import addresses, channels
 from feedline.transport.credentials import Key
-from feedline.worker import folders
+from feedline.worker import folders, packages
 from feedline.worker.breadcrumb import LOADING
 from feedline.worker.process import ExecutorProcess
 from feedline.worker.settings import DRAIN_SECONDS, Settings
@@ -42,6 +42,7 @@ class Supervisor:
         self._serving: dict[ExecutorProcess, str] = {}
         self._crashes: deque[Crash] = deque(maxlen=_REPORTED_CRASHES)
         self._load_crashes = Counter[str]()
+        self._packages: dict[str, str] = {}
         self._changed = asyncio.Event()
         self._child_ended = asyncio.Event()
         self._draining = asyncio.Event()
@@ -149,9 +150,11 @@ class Supervisor:
                 for process, address in self._serving.items()
             ],
             crashes=self._crashes,
+            packages=self._packages,
         )
 
     async def _attend(self) -> None:
+        self._packages = packages.installed()  # While the executors start.
         # Joining with all executors at once spares running jobs a round of moves for each.
         while len(self._serving) < self._settings.processes:
             self._changed.clear()
