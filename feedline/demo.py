@@ -4,9 +4,7 @@ import importlib.util
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import xxhash
 from rich.console import Console
 from rich.progress import Progress
@@ -21,22 +19,9 @@ _SIDE = 224
 _TRAINERS = 2
 
 
-def decode(path: str) -> Any:
-    from PIL import Image
-
-    with Image.open(path) as image:
-        image.draft("RGB", (_SIDE, _SIDE))
-        return image.convert("RGB")
-
-
-def random_crop(image: Any, rng: np.random.Generator) -> Any:
-    side = rng.uniform(0.5, 1) * min(image.size)
-    left, top = (rng.uniform(0, extent - side) for extent in image.size)
-    return np.asarray(image.resize((_SIDE, _SIDE), 2, (left, top, left + side, top + side)))
-
-
 def _photographs(folder: Path | None) -> Dataset:
-    needed = {"PIL": "pillow"} | ({} if folder else {"sklearn": "scikit-learn"})
+    needed = {"cv2": "opencv-python-headless", "PIL": "pillow", "simplejpeg": "simplejpeg"}
+    needed |= {} if folder else {"sklearn": "scikit-learn"}
     if missing := [name for module, name in needed.items() if not importlib.util.find_spec(module)]:
         raise ServiceError(f"The demo needs: pip install {' '.join(missing)}")
     if folder is None:
@@ -50,8 +35,10 @@ def _photographs(folder: Path | None) -> Dataset:
 
 def run(folder: Path | None, images: int) -> None:
     console, files = Console(highlight=False, markup=False), _photographs(folder)
+    from feedline.images import random_resized_crop  # Its packages are now known to be there.
+
     paths = files.repeat().take(images)
-    dataset = paths.shuffle().map(decode).random_map(random_crop).batch(_BATCH)
+    dataset = paths.shuffle().random_map(random_resized_crop(_SIDE)).batch(_BATCH)
     console.print(f"{images} images, from {len(files)} photographs: shuffle, decode, crop, batch.")
 
     with LocalCluster() as cluster, Progress(console=console) as progress:
