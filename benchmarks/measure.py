@@ -1,17 +1,21 @@
 """Steady-state rate, trainer CPU and memory of something that yields elements."""
 
 import os
+import re
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from systems import WORKERS
 from workload import Figures
 
 CPU = "trainer CPU %"
@@ -47,6 +51,23 @@ class Meter:
         # where the window's two ends fall among them.
         seconds_each = statistics.linear_regression(counts, times).slope
         return {self.unit: self.per_element / seconds_each, CPU: 100 * cpu / times[-1]}
+
+
+def bare_rate(meter: Meter, elements: Callable[[], Iterator[Any]]) -> Figures:
+    """A limit: the total of worker processes that deliver to nobody."""
+    with ProcessPoolExecutor(WORKERS) as pool:
+        return {meter.unit: sum(pool.map(_rate_alone, [meter] * WORKERS, [elements] * WORKERS))}
+
+
+def _rate_alone(meter: Meter, elements: Callable[[], Iterator[Any]]) -> float:
+    next(iterator := elements())
+    return meter.rate(iterator)[meter.unit]
+
+
+def peak_rss(pid: int) -> int:
+    """The kernel's own high-water mark. Unlike `ru_maxrss`, it is not inherited from the parent."""
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) * 1024
 
 
 def peak_memory(elements: Iterator[Any]) -> Figures:

@@ -24,16 +24,16 @@ def pipeline(function: Callable[[int], Any], batch_size: int | None = None) -> A
 
 
 @contextmanager
-def cluster() -> Iterator[str]:
+def cluster(workers: int = WORKERS) -> Iterator[str]:
     from feedline import LocalCluster
 
-    with LocalCluster(workers=WORKERS) as local:
+    with LocalCluster(workers) as local:
         yield local.address
 
 
 @contextmanager
-def loader(dataset: Any, **options: Any) -> Iterator[Any]:
-    with cluster() as address, dataset.distribute(address, **options) as distributed:
+def loader(dataset: Any, workers: int = WORKERS, **options: Any) -> Iterator[Any]:
+    with cluster(workers) as address, dataset.distribute(address, **options) as distributed:
         yield distributed
 
 

@@ -1,7 +1,7 @@
 """Grain."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from systems import ENDLESS, WORKERS
@@ -21,17 +21,19 @@ def unthreaded(dataset: Any) -> Any:
 
 
 @contextmanager
+def served(dataset: Any, buffer_size: int = 2) -> Iterator[Any]:
+    from absl import flags
+    from grain import MultiprocessingOptions
+
+    flags.FLAGS.mark_as_parsed()  # Grain reads absl flags, which only absl's own main parses.
+    yield dataset.mp_prefetch(MultiprocessingOptions(WORKERS, per_worker_buffer_size=buffer_size))
+
+
 def loader(
     function: Callable[[int], Any],
     batch_size: int | None = None,
     count: int = ENDLESS,
     buffer_size: int = 2,
-) -> Iterator[Any]:
-    from absl import flags
-    from grain import MultiprocessingOptions
-
-    flags.FLAGS.mark_as_parsed()  # Grain reads absl flags, which only absl's own main parses.
+) -> AbstractContextManager[Any]:
     dataset = unthreaded(dataset_class().range(count).map(function))
-    if batch_size:
-        dataset = dataset.batch(batch_size)
-    yield dataset.mp_prefetch(MultiprocessingOptions(WORKERS, per_worker_buffer_size=buffer_size))
+    return served(dataset.batch(batch_size) if batch_size else dataset, buffer_size)

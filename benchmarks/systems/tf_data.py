@@ -12,6 +12,10 @@ from typing import Any
 from systems import WORKERS
 from systems.server import Server, serve
 
+# Without sharding, workers do not ask the dispatcher for each index. Each then makes its own copy
+# of the data, which is no less work for an element.
+UNSHARDED = {"processing_mode": "parallel_epochs", "max_outstanding_requests": 16}
+
 WORKER_PROGRAM = """
 import sys
 import tensorflow as tf
@@ -42,13 +46,23 @@ def worker(address: str) -> Server:
 
 
 @contextmanager
-def loader(dataset: Any, **options: Any) -> Iterator[Any]:
-    # The public `distribute` is this function without `task_refresh_interval_hint_ms`.
-    from tensorflow.python.data.experimental.ops.data_service_ops import _distribute
-
+def cluster() -> Iterator[str]:
     with dispatcher() as address, ExitStack() as stack:
         with ThreadPoolExecutor() as pool:  # Each takes seconds to start.
             list(pool.map(stack.enter_context, [worker(address) for _ in range(WORKERS)]))
-        # Compression, which is on by default, has nothing to save on one host.
-        options = {"processing_mode": "distributed_epoch", "compression": None} | options
-        yield dataset.apply(_distribute(service=address, **options))
+        yield address
+
+
+def distribute(dataset: Any, address: str, **options: Any) -> Any:
+    # The public `distribute` is this function without `task_refresh_interval_hint_ms`.
+    from tensorflow.python.data.experimental.ops.data_service_ops import _distribute
+
+    # Compression, which is on by default, has nothing to save on one host.
+    options = {"processing_mode": "distributed_epoch", "compression": None} | options
+    return dataset.apply(_distribute(service=address, **options))
+
+
+@contextmanager
+def loader(dataset: Any, **options: Any) -> Iterator[Any]:
+    with cluster() as address:
+        yield distribute(dataset, address, **options)

@@ -1,19 +1,23 @@
 """Every workload, by name. To add one, write a module with a `WORKLOADS` list and name it here."""
 
 from workloads import (
+    busy_trainer,
     coordinated_reads,
     corrupt_jpeg,
     jpeg,
     large_batches,
+    memory,
     next_epoch,
     ops,
     pause,
     readers,
     resume,
+    scale_out,
     scaling,
     shared_job,
     slow_worker,
     small_elements,
+    text,
     worker_start,
 )
 
@@ -21,6 +25,10 @@ _MODULES = [
     large_batches,
     small_elements,
     jpeg,
+    text,
+    scale_out,
+    busy_trainer,
+    memory,
     next_epoch,
     worker_start,
     ops,

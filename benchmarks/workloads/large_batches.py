@@ -2,7 +2,9 @@
 
 import math
 import mmap
-from collections.abc import Iterable, Iterator
+import multiprocessing
+import socket
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from measure import Meter
 from systems import ENDLESS, dataloader, feedline, grain, ray, tf_data
-from workload import Figures, Row, Workload, beats_best_peer
+from workload import Figures, Row, Target, Workload, beats_best_peer, ratio
 
 SHAPE = (64, 224, 224, 3)
 
@@ -54,11 +56,38 @@ def with_ray() -> Figures:
     return ray.measure(meter, (batch["image"] for batch in batches))
 
 
-def with_tf_data() -> Figures:
+def with_tf_data(**options: Any) -> Figures:
     import tensorflow as tf
 
     dataset = tf.data.Dataset.range(ENDLESS).map(lambda i: tf.fill(SHAPE, tf.cast(i, tf.uint8)))
-    return meter(tf_data.loader(dataset))
+    return meter(tf_data.loader(dataset, **options))
+
+
+def with_raw_socket() -> Figures:
+    """One process sends the same batch again and again, and this one receives it into one array."""
+    batch = make_batch(0)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def send() -> None:
+            sender = socket.create_connection(server.getsockname())
+            while True:
+                sender.sendall(batch)
+
+        multiprocessing.get_context("fork").Process(target=send, daemon=True).start()
+        receiver, _ = server.accept()
+    return meter(
+        nullcontext(refilled(batch, partial(receiver.recv_into, flags=socket.MSG_WAITALL)))
+    )
+
+
+def with_memcpy() -> Figures:
+    return meter(nullcontext(refilled(make_batch(0), partial(np.copyto, src=make_batch(1)))))
+
+
+def refilled(batch: np.ndarray, fill: Callable[[np.ndarray], Any]) -> Iterator[np.ndarray]:
+    while True:
+        fill(batch)
+        yield batch
 
 
 WORKLOADS = [
@@ -74,7 +103,18 @@ WORKLOADS = [
             Row("feedline", partial(with_feedline, data_transfer_protocol="tcp"), "tcp"),
             Row("feedline", partial(with_feedline, data_transfer_protocol="grpc"), "grpc"),
             Row("feedline", in_process, "in-process"),
+            Row("tf.data", partial(with_tf_data, compression="AUTO"), "default"),
+            Row("python", with_raw_socket, "raw socket"),
+            Row("python", with_memcpy, "memcpy"),
         ],
-        targets=[beats_best_peer(meter.unit, 3)],
+        targets=[
+            beats_best_peer(meter.unit, 3),
+            Target("tcp / tf.data", ratio(meter.unit, "feedline tcp", "tf.data"), at_least=2),
+            Target(
+                "grpc / tf.data default",
+                ratio(meter.unit, "feedline grpc", "tf.data default"),
+                at_least=1,
+            ),
+        ],
     )
 ]

@@ -1,11 +1,10 @@
 """Shows any op whose time or memory grows faster than it should with the input."""
 
-import re
+import os
 import time
 from collections import deque
-from pathlib import Path
 
-from measure import MB
+from measure import MB, peak_rss
 from systems import feedline
 from workload import Figures, Row, Target, Workload, ratio
 
@@ -32,13 +31,7 @@ def one_pass(count: int) -> Figures:
     read_all(1000)  # Imports and other first-time costs would flatter the larger input.
     start = time.perf_counter()
     read_all(count)
-    return {SECONDS: time.perf_counter() - start, PEAK: peak_rss() / MB}
-
-
-def peak_rss() -> int:
-    """The kernel's own high-water mark. Unlike `ru_maxrss`, it is not inherited from the parent."""
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kilobytes) * 1024
+    return {SECONDS: time.perf_counter() - start, PEAK: peak_rss(os.getpid()) / MB}
 
 
 WORKLOADS = [
