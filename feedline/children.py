@@ -21,9 +21,10 @@ class Children:
 
     def start(self, *arguments: str, passed: tuple[int, ...] = ()) -> subprocess.Popen[bytes]:
         theirs, ours = os.pipe()
-        command = [sys.executable, "-P", "-m", "feedline", *arguments, "--quiet"]
+        # Variables such as FEEDLINE_HOST are meant for the user's own dispatchers and workers.
+        command = [sys.executable, "-P", "-m", "feedline", *arguments, "--no-environment"]
         child = subprocess.Popen(
-            [*command, "--lifeline", str(theirs)],
+            [*command, "--quiet", "--lifeline", str(theirs)],
             stdin=subprocess.DEVNULL,
             pass_fds=(theirs, *passed),
             start_new_session=True,  # Ctrl-C is for the trainer, which may go on after it.
