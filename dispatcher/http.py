@@ -3,16 +3,18 @@
 import asyncio
 import functools
 import json
+import math
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from feedline.dispatcher import metrics
 from feedline.dispatcher.overview import overview_of
 from feedline.transport.http_server import LOOP_SECONDS, Response, Route, on_loop
 
+T = TypeVar("T")
 Status = dict[str, Any]
 
 _FILES = {
@@ -26,17 +28,17 @@ _FILES = {
 }
 _FRESH_SECONDS = 0.5
 _REST = 20
-"""A reply is reused for this many times as long as it took to make."""
+"""A snapshot is reused for this many times as long as it took to make and render."""
 
 
 def routes(status: Callable[[], Status]) -> dict[str, Route]:
     """`status` is called on the running event loop, and its result is rendered off it."""
-    loop = asyncio.get_running_loop()
+    snapshot = _Snapshot(status)
     return {
         **{path: functools.partial(_file, *file) for path, file in _FILES.items()},
-        "/status.json": _View(loop, status, _json, "application/json"),
-        "/overview.json": _View(loop, status, lambda s: _json(overview_of(s)), "application/json"),
-        "/metrics": _View(loop, status, metrics.render, metrics.CONTENT_TYPE),
+        "/status.json": lambda: Response(snapshot.rendered(_json), "application/json"),
+        "/overview.json": lambda: Response(snapshot.rendered(_overview), "application/json"),
+        "/metrics": lambda: Response(snapshot.rendered(metrics.render), metrics.CONTENT_TYPE),
     }
 
 
@@ -48,38 +50,37 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-class _View:
+def _overview(status: Status) -> bytes:
+    return _json(overview_of(status))
+
+
+class _Snapshot:
     """However many clients poll it, and however often, it takes a small share of the time."""
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        status: Callable[[], Status],
-        render: Callable[[Status], bytes],
-        content_type: str,
-    ) -> None:
-        self._loop = loop
-        self._status = status
-        self._render = render
-        self._content_type = content_type
+    def __init__(self, read: Callable[[], Status]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._read = read
         self._lock = threading.Lock()
-        self._body = b""
-        self._fresh_until = 0.0
+        self._status: Status = {}
+        self._bodies: dict[Callable[[Status], bytes], bytes] = {}
+        self._taken_at = -math.inf
+        self._cost = 0.0
 
-    def __call__(self) -> Response:
+    def rendered(self, render: Callable[[Status], bytes]) -> bytes:
         if not self._lock.acquire(timeout=LOOP_SECONDS):
             raise TimeoutError
         try:
-            if time.monotonic() >= self._fresh_until:
-                began = time.thread_time()
-                status, cost = on_loop(self._loop, self._timed_status)
-                self._body = self._render(status)
-                cost += time.thread_time() - began
-                self._fresh_until = time.monotonic() + max(_FRESH_SECONDS, _REST * cost)
-            return Response(self._body, self._content_type)
+            if time.monotonic() - self._taken_at > max(_FRESH_SECONDS, _REST * self._cost):
+                self._status, self._cost = on_loop(self._loop, lambda: _timed(self._read))
+                self._bodies, self._taken_at = {}, time.monotonic()
+            if render not in self._bodies:
+                self._bodies[render], cost = _timed(lambda: render(self._status))
+                self._cost += cost
+            return self._bodies[render]
         finally:
             self._lock.release()
 
-    def _timed_status(self) -> tuple[Status, float]:
-        began = time.thread_time()
-        return self._status(), time.thread_time() - began
+
+def _timed(function: Callable[[], T]) -> tuple[T, float]:
+    began = time.thread_time()
+    return function(), time.thread_time() - began

@@ -193,7 +193,7 @@ def main() -> None:
     try:
         args.run(args)
     except BrokenPipeError:  # Whoever read the output, such as `head`, has had enough.
-        os._exit(0)
+        os._exit(141)
     except (ServiceError, OSError) as error:
         sys.exit(f"feedline: {error}")
     except KeyboardInterrupt:

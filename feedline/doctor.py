@@ -8,7 +8,7 @@ import platform
 import stat
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import grpc
@@ -69,14 +69,12 @@ async def _examine(address: str, timeout: float) -> AsyncIterator[Finding]:
             yield finding
 
 
-def _bounded(findings: list[Finding]) -> list[Finding]:
-    findings = sorted(findings, key=lambda finding: finding.verdict != "FAULT")
-    if len(rest := findings[_MAX_LINES:]) < 2:
-        return findings
-    return [
-        *findings[:_MAX_LINES],
-        Finding(rest[0].verdict, rest[0].check, f"and {len(rest)} more"),
-    ]
+def _bounded(findings: list[Finding]) -> Iterator[Finding]:
+    for verdict in ("FAULT", "note", "ok"):
+        alike = [finding for finding in findings if finding.verdict == verdict]
+        yield from alike[:_MAX_LINES]
+        if rest := alike[_MAX_LINES:]:
+            yield replace(rest[0], text=f"and {len(rest)} more")
 
 
 async def _status(address: str, key: Key, timeout: float) -> Any:

@@ -99,7 +99,7 @@ def _table(headings: list[str], rows: Iterable[list[Any]], total: int) -> Iterat
 def _job_row(job: dict[str, Any]) -> list[Any]:
     return [
         job["name"],
-        Text(job["state"], _STYLES.get(job["state"], "")),
+        Text(job["state"].replace("fed", "not waiting"), _STYLES.get(job["state"], "")),
         f"{job['wait_share']:.0%}",
         _rate(job["elements_per_second"]),
         job["executors"],

@@ -6,6 +6,7 @@ import errno
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -18,6 +19,8 @@ from feedline.transport import addresses
 T = TypeVar("T")
 
 MAX_CONNECTIONS = 64
+MAX_REQUESTS_PER_SECOND = 200
+"""Requests share the GIL with the event loop. More than these wait in the kernel's queue."""
 LOOP_SECONDS = 3.0
 """An event loop that takes longer to get to a request counts as stuck."""
 _CLIENT_SECONDS = 10
@@ -116,6 +119,7 @@ class _Server(socketserver.ThreadingTCPServer):
                     oldest.shutdown(socket.SHUT_RDWR)
             self._open[request] = None
         super().process_request(request, client_address)
+        time.sleep(1 / MAX_REQUESTS_PER_SECOND)
 
     def shutdown_request(self, request: Any) -> None:
         with self._lock:

@@ -8,7 +8,7 @@ import { byteRate, compact, count, fromTemplate, percent, rate, write } from "./
 const POLL_MS = 1000;
 const PATIENCE_MS = 8000;
 const OPEN_JOBS = 3;
-const BADGES = { failed: "Failed", waiting: "Waiting", fed: "Fed", measuring: "Measuring", idle: "No consumer" };
+const BADGES = { failed: "Failed", waiting: "Waiting", fed: "Not waiting", measuring: "Measuring", idle: "No consumer" };
 
 const byId = (id) => document.getElementById(id);
 

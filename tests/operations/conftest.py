@@ -51,7 +51,7 @@ def live(own_key, tmp_path_factory):
         captured = "captured-secret"
 
         def decode(i):
-            time.sleep(0.02)
+            time.sleep(0.05)
             return i
 
         dataset = Dataset.range(10**9).map(lambda i: captured and i).map(decode).map(abs)

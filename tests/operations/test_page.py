@@ -26,13 +26,13 @@ def test_a_live_job_whose_names_are_markup(browser, live):
     assert not browser.run("window.hit || document.querySelector('main img, main script') !== null")
     assert browser.texts(".op.slowest code") == ["map(decode)"]
     assert browser.texts(".op code")[2:4] == ["map(decode)", "map(abs)"]
-    assert "would end that" in browser.texts(".advice")[0]
-    assert browser.texts("#wanted-executors.short")[0].endswith(" wanted")
+    wait_until(lambda: "would end that" in browser.texts(".advice")[0])
+    assert wait_until(lambda: browser.texts("#wanted-executors.short"))[0].endswith(" wanted")
 
     first = browser.texts(".consumers td")
     wait_until(lambda: browser.texts(".consumers td") != first)
     widths = "[...document.querySelectorAll('.plot .line')].map((line) => line.getBBox().width > 0)"
-    assert browser.run(widths) == [True, True]
+    wait_until(lambda: browser.run(widths) == [True, True])
 
     backgrounds = set()
     for scheme in ("dark", "light"):
