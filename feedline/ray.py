@@ -37,7 +37,6 @@ class WorkerPool:
     that the pool starts outlives it or this process.
 
     >>> with WorkerPool(workers=1) as pool:  # After ray.init().
-    ...     pool.resize(2)
     ...     list(Dataset.range(3).distribute(pool.address))
     [0, 1, 2]
     """
@@ -109,7 +108,7 @@ class WorkerPool:
         return _Member(actor, tag, actor.serve.remote(key, [*flags, *self._flags]))
 
     def _absent(self) -> list["_Member"]:
-        workers = status.fetch(self.address, self._timeout)["workers"]
+        workers = status.fetch(self.address, max(self._timeout, _NOTICE_SECONDS))["workers"]
         tags = {tag for worker in workers for tag in worker["tags"]}
         return [member for member in self._members if member.tag not in tags]
 

@@ -173,21 +173,20 @@ def test_nothing_outlives_a_killed_driver(ray_cluster):
     wait_until_gone(everything)
 
 
-def test_a_forgotten_pool_ends(ray_cluster, small_address):
-    before = set(actors(small_address))
-    pool = WorkerPool(1, dispatcher=small_address)
-    [actor] = set(actors(small_address)) - before
+def test_a_pool_that_is_too_large_says_why_and_a_forgotten_one_ends(ray_cluster):
+    pool = WorkerPool(0, processes=2, timeout=0.1)
+    wait_for_free_cpus(CPUS)
+    with pytest.raises(fl.ServiceError, match=r"of 2 workers\. Each needs 2 CPUs on one node"):
+        pool.resize(2)
+    wait_for_free_cpus(CPUS - 2)
     del pool
     gc.collect()
-    wait_until_gone([actor])
-
-
-def test_a_pool_that_cannot_start_says_why(ray_cluster, small_address):
-    with pytest.raises(fl.ServiceError, match=r"1 of 1 workers\. Each needs 4 CPUs on one node"):
-        WorkerPool(1, processes=CPUS + 1, dispatcher=small_address, timeout=1)
-    with pytest.raises(fl.ServiceError, match="exited with code 2"):
-        WorkerPool(1, dispatcher=small_address, flags=["--no-such-flag"])
     wait_for_free_cpus(CPUS)
+
+
+def test_a_worker_that_cannot_start_is_an_error(ray_cluster):
+    with pytest.raises(fl.ServiceError, match="exited with code 2"):
+        WorkerPool(1, flags=["--no-such-flag"])
 
 
 @pytest.mark.parametrize(
@@ -204,6 +203,13 @@ def test_a_pool_that_cannot_start_says_why(ray_cluster, small_address):
 def test_bad_arguments_are_named(ray_cluster, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         WorkerPool(**{"workers": 1, **options})
+
+
+def test_a_dispatcher_on_loopback_is_refused_for_several_nodes(ray_cluster, monkeypatch):
+    nodes = [*ray.nodes(), {"Alive": True, "NodeManagerAddress": "127.0.0.2"}]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    with pytest.raises(fl.ServiceError, match="Other Ray nodes cannot reach"):
+        WorkerPool(0, dispatcher="localhost:5050", timeout=1)
 
 
 def test_a_pool_does_not_start_a_ray_cluster(monkeypatch):
