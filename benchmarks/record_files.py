@@ -7,8 +7,8 @@ import os
 import random
 import struct
 import tarfile
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +33,32 @@ def paths(form: str) -> list[str]:
     return [str(file) for file in files]
 
 
-def _rows() -> Rows:
+def sized_paths(form: str, nbytes: int) -> list[str]:
+    """Files of records of about `nbytes`. Those of TFRecord hold plain text."""
+    files = [Path(os.environ[FOLDER_VARIABLE], f"{nbytes}-{i}.{form}") for i in range(FILES)]
+    if not files[-1].exists():
+        rows = _rows(max(2, min(ROWS_PER_FILE, 10**7 // nbytes)), words=1 + nbytes // 7)
+        writers = _WRITERS | {
+            "tar": partial(_tar, image_bytes=nbytes),
+            "tfrecord": lambda rows: _framed(row["text"].encode() for row in rows),
+        }
+        files[0].write_bytes(writers[form](rows))
+        for file in files[1:]:
+            file.hardlink_to(files[0])
+    return [str(file) for file in files]
+
+
+def _rows(count: int = ROWS_PER_FILE, words: int = 30) -> Rows:
     rng = random.Random(0)
-    words = [rng.randbytes(rng.randrange(1, 6)).hex() for _ in range(5000)]
+    vocabulary = [rng.randbytes(rng.randrange(1, 6)).hex() for _ in range(5000)]
     return [
         {
             "id": i,
             "label": i % 10,
             "score": rng.random(),
-            "text": " ".join(rng.choices(words, k=30)),
+            "text": " ".join(rng.choices(vocabulary, k=words)),
         }
-        for i in range(ROWS_PER_FILE)
+        for i in range(count)
     ]
 
 
@@ -61,11 +76,11 @@ def _parquet(rows: Rows) -> bytes:
     return file.getvalue()
 
 
-def _tar(rows: Rows) -> bytes:
+def _tar(rows: Rows, image_bytes: int = IMAGE_BYTES) -> bytes:
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
         for row in rows[:SAMPLES_PER_FILE]:
-            for extension, data in ("cls", b"%d" % row["label"]), ("bin", bytes(IMAGE_BYTES)):
+            for extension, data in ("cls", b"%d" % row["label"]), ("bin", bytes(image_bytes)):
                 member = tarfile.TarInfo(f"{row['id']:06}.{extension}")
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
@@ -73,14 +88,20 @@ def _tar(rows: Rows) -> bytes:
 
 
 def _tfrecord(rows: Rows) -> bytes:
-    from google_crc32c import value as crc
-
-    parts = []
+    records = []
     for row in rows[:EXAMPLES_PER_FILE]:
         example = example_class()()
         example.features.feature["id"].int64_list.value.append(row["id"])
         example.features.feature["text"].bytes_list.value.append(row["text"].encode())
-        data = example.SerializeToString()
+        records.append(example.SerializeToString())
+    return _framed(records)
+
+
+def _framed(records: Iterable[bytes]) -> bytes:
+    from google_crc32c import value as crc
+
+    parts = []
+    for data in records:
         for part in struct.pack("<Q", len(data)), data:
             parts += part, _checksum(crc(part))
     return b"".join(parts)
@@ -113,7 +134,7 @@ _WRITERS: dict[str, Callable[[Rows], bytes]] = {
 FORMATS = list(_WRITERS)
 
 
-def parse(form: str, path: str) -> Iterator[Any]:
+def parse(form: str, path: str, plain_records: bool = False) -> Iterator[Any]:
     if form == "parquet":
         import pyarrow.parquet
 
@@ -122,8 +143,10 @@ def parse(form: str, path: str) -> Iterator[Any]:
     elif form == "tar":
         yield from _parse_tar(path)
     elif form == "tfrecord":
-        yield from map(parse_example, _parse_tfrecord(path))
+        records = _parse_tfrecord(path)
+        yield from records if plain_records else map(parse_example, records)
     else:
+        csv.field_size_limit(2**30)
         with open(path, encoding="utf-8", newline="") as file:
             line_parser = json.loads if form == "jsonl" else str.rstrip
             yield from csv.DictReader(file) if form == "csv" else map(line_parser, file)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from workload import Figures, Medians, Target, Workload
 
@@ -31,6 +31,7 @@ class Report:
         return {
             "description": self.workload.description,
             "medians": medians,
+            "lines": self.workload.lines(medians),
             "trials": self.trials,
             "problems": self.problems,
             "targets": [
@@ -48,8 +49,8 @@ class Report:
     def print(self, console: Console) -> None:
         medians = self.medians()
         console.print(f"\n[bold]{self.workload.name}[/]: {self.workload.description}")
-        if medians:
-            console.print(_table(medians))
+        if lines := self.workload.lines(medians):
+            console.print(_table(lines))
         for row, problem in self.problems.items():
             console.print(f"  {row}: {problem}", style="yellow", markup=False)
         for target in self.workload.targets:
@@ -58,7 +59,7 @@ class Report:
 
 def _table(medians: Medians) -> Table:
     headings = list(dict.fromkeys(name for figures in medians.values() for name in figures))
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(Column(no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False)
     for heading in headings:
         table.add_column(heading, justify="right")
     for row, figures in medians.items():

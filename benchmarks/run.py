@@ -16,8 +16,8 @@ from rich.console import Console
 import photos
 import trial
 from report import Report
-from workload import PACKAGES, Workload
-from workloads import WORKLOADS
+from workload import CELLS_VARIABLE, PACKAGES, Workload
+from workloads import WORKLOADS, matrix
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,12 +35,18 @@ def parse_arguments() -> argparse.Namespace:
         metavar="a,b",
         help=f"default: {','.join(PACKAGES)}",
     )
+    parser.add_argument(
+        "--cells", default="*", metavar="a,b", help="of the matrix, such as 'batch/*,*/huge/served'"
+    )
     parser.add_argument("--repeats", type=int, default=1, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     arguments = parser.parse_args()
     for given, known in (arguments.workloads, WORKLOADS), (arguments.systems, PACKAGES):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(known)}.")
+    os.environ[CELLS_VARIABLE] = arguments.cells
+    if not matrix.cells():
+        parser.error(f"no cell matches {arguments.cells!r}. They are named as in 'map/tiny/local'.")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1.")
     return arguments

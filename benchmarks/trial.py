@@ -12,7 +12,6 @@ from pathlib import Path
 from workload import Figures, Row, Workload
 from workloads import WORKLOADS
 
-TIMEOUT_SECONDS = 180
 RESULT = "figures.json"
 
 
@@ -35,9 +34,9 @@ def run(workload: Workload, row: Row) -> Figures:
                 start_new_session=True,
             )
         try:
-            outcome = f"exit status {process.wait(TIMEOUT_SECONDS)}"
+            outcome = f"exit status {process.wait(workload.timeout_seconds)}"
         except subprocess.TimeoutExpired:
-            outcome = f"no end after {TIMEOUT_SECONDS} s"
+            outcome = f"no end after {workload.timeout_seconds} s"
         finally:
             # A worker that outlived its trial would take a core from the next one.
             with suppress(ProcessLookupError):

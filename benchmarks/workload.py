@@ -9,6 +9,7 @@ Figures = dict[str, float]
 Medians = dict[str, Figures]
 """The median figures of each row that was measured, by the row's name."""
 
+CELLS_VARIABLE = "BENCHMARK_CELLS"
 FEEDLINE = "feedline"
 PACKAGES = {
     FEEDLINE: "feedline",
@@ -67,17 +68,24 @@ class Workload:
     description: str
     rows: Sequence[Row]
     targets: Sequence[Target]
+    lines: Callable[[Medians], Medians] = dict
+    """What the table shows, if not a line for each row."""
+    timeout_seconds: float = 180
 
 
 def ratio(figure: str, row: str, other: str) -> Callable[[Medians], float]:
     return lambda medians: medians[row][figure] / medians[other][figure]
 
 
+def best_peer(medians: Medians, rate: str) -> str:
+    peers = medians.keys() & PACKAGES.keys() - {FEEDLINE}
+    if not peers:
+        raise KeyError("no peer was measured")
+    return max(peers, key=lambda peer: medians[peer][rate])
+
+
 def beats_best_peer(rate: str, factor: float) -> Target:
     def derive(medians: Medians) -> float:
-        peers = medians.keys() & PACKAGES.keys() - {FEEDLINE}
-        if not peers:
-            raise KeyError("no peer was measured")
-        return medians[FEEDLINE][rate] / max(medians[peer][rate] for peer in peers)
+        return medians[FEEDLINE][rate] / medians[best_peer(medians, rate)][rate]
 
     return Target("feedline / best peer", derive, at_least=factor)

@@ -1,8 +1,9 @@
 """PyTorch's DataLoader."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from systems import ENDLESS, WORKERS
@@ -38,4 +39,21 @@ def loader(
         persistent_workers=True,
         multiprocessing_context="fork",  # Forked workers share the trainer's copy of torch.
         **options,
+    )
+
+
+def in_lists(elements: Iterable[Any], nbytes: int) -> Iterator[Any]:
+    """What each worker gets from its copy of `elements`, sent in the quickest way for their size.
+
+    Small ones travel in lists, and large ones as tensors in shared memory.
+    """
+    from torch.utils.data import DataLoader, IterableDataset, default_convert
+
+    class Elements(IterableDataset):
+        def __iter__(self) -> Iterator[Any]:
+            return iter(elements)
+
+    size, collate = max(1, min(256, 2**18 // nbytes)), default_convert if nbytes > 2**18 else list
+    return chain.from_iterable(
+        DataLoader(Elements(), size, num_workers=WORKERS, collate_fn=collate)
     )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,7 @@ from workload import Figures
 BLOCKS = 2000  # Enough for any window. Ray plans every block before it runs the first.
 
 
+@cache
 def start() -> Any:
     """Starts Ray until this process exits: an earlier shutdown crashes its prefetch threads."""
     os.environ.update(

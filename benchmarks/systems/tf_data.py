@@ -33,6 +33,24 @@ def dataset_class() -> Any:
     return tf.data.Dataset
 
 
+def full(length: Any, value: Any) -> Any:
+    import tensorflow as tf
+
+    return tf.fill([length], value)
+
+
+def length(tensor: Any) -> Any:
+    import tensorflow as tf
+
+    return tf.shape(tensor)[0]
+
+
+def reader(form: str) -> Any:
+    import tensorflow as tf
+
+    return {"text": tf.data.TextLineDataset, "tfrecord": tf.data.TFRecordDataset}[form]
+
+
 @contextmanager
 def dispatcher() -> Iterator[str]:
     import tensorflow as tf

@@ -6,9 +6,9 @@ from workloads import (
     corrupt_jpeg,
     jpeg,
     large_batches,
+    matrix,
     memory,
     next_epoch,
-    ops,
     pause,
     readers,
     resume,
@@ -31,7 +31,6 @@ _MODULES = [
     memory,
     next_epoch,
     worker_start,
-    ops,
     scaling,
     corrupt_jpeg,
     shared_job,
@@ -40,5 +39,6 @@ _MODULES = [
     slow_worker,
     pause,
     readers,
+    matrix,
 ]
 WORKLOADS = {workload.name: workload for module in _MODULES for workload in module.WORKLOADS}

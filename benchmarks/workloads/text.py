@@ -64,13 +64,9 @@ def with_feedline() -> Figures:
 
 
 def with_grain() -> Figures:
-    from grain.experimental import ConcatThenSplitIterDataset
-
     dataset = grain.dataset_class()
     sources = [dataset.source(corpus).shuffle(0).repeat() for corpus in corpora()]
-    tokens = dataset.mix(sources, WEIGHTS).map(lambda document: {"tokens": tokenize(document)})
-    # The same packing as Feedline's, and the quickest of Grain's three.
-    rows = ConcatThenSplitIterDataset(grain.unthreaded(tokens), length_struct={"tokens": LENGTH})
+    rows = grain.packed(dataset.mix(sources, WEIGHTS).map(tokenize), LENGTH)
     return meter(grain.served(rows.batch(BATCH_SIZE), buffer_size=8))
 
 
