@@ -128,7 +128,7 @@ class Link:
 
     async def _deliver(self, receive: Any, receiver: Receiver) -> None:
         reply = Reply.FromString(await receive())
-        elements: Callable[[], list[Any]] = list
+        elements: Callable[[], Any] = list
         if reply.HasField("payload"):
             elements = (await receiver.receive(reply.payload, receive)).open
         self.cost, read = reply.steady_cost, self.tickets[0].read

@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from feedline.pipeline.chunk import Positions, as_array, compact, end_of, split_
 from feedline.pipeline.errors import DivergenceError, ServiceError
 from feedline.pipeline.timing import Stopwatch
 from feedline.protos.executor_pb2 import Read
+from feedline.transport.codec import Decoded
 from feedline.transport.executor_rpc import to_message
 
 
@@ -25,9 +25,9 @@ class Piece:
     ticket: Ticket | None
     """None once the reply has been taken in."""
     delivery: Delivery | None = None
-    _elements: list[Any] | None = None
+    _elements: Decoded | None = None
 
-    def elements(self) -> list[Any]:
+    def elements(self) -> Decoded:
         if self._elements is None:
             self._elements = self.delivery.open() if self.delivery else []
             self.delivery = None

@@ -2,58 +2,17 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from feedline.client.book import Book
 from feedline.client.pieces import Piece, Pieces, Supply
+from feedline.client.segment import Part, Segment
 from feedline.client.shares import Share, Steps
 from feedline.client.statistics import Counts
-from feedline.pipeline.chunk import Positions, as_array, compact, pick
-from feedline.pipeline.keys import Ints
-from feedline.pipeline.op import Json
+from feedline.pipeline.chunk import Positions, as_array
 
 _GLANCE_SECONDS = 0.5
-
-
-@dataclass
-class Segment:
-    """Whole steps. Once it is read, the order is certain up to its end."""
-
-    span: range
-    count: int = 0
-    padded: bool = False
-    """Whether its last element is padding."""
-    parts: list[tuple[Positions, Ints | None, list[Piece]]] = field(default_factory=list)
-    """For each lane: the positions there, their places in the segment, and what holds them."""
-    elements: list[Any] = field(default_factory=list)
-    saved: Json = None
-
-    def assemble(self) -> None:
-        parts, self.parts = self.parts, []
-        self.elements = [None] * self.count
-        for positions, places, pieces in parts:
-            elements = _elements_at(positions, pieces)
-            slots = range(self.count) if places is None else compact(places)
-            if isinstance(slots, range):
-                self.elements[slots.start : slots.stop : slots.step] = elements
-            else:
-                for slot, element in zip(slots.tolist(), elements):
-                    self.elements[slot] = element
-
-
-def _elements_at(positions: Positions, pieces: list[Piece]) -> list[Any]:
-    if not len(positions):
-        return []
-    if len(pieces) == 1 and len(pieces[0].positions) == len(positions):
-        return pieces[0].elements()
-    held = np.concatenate([as_array(piece.positions) for piece in pieces])
-    order = np.argsort(held, kind="stable")
-    elements = list(chain.from_iterable(piece.elements() for piece in pieces))
-    return pick(elements, order[np.searchsorted(held, as_array(positions), sorter=order)])
 
 
 class Reader:
@@ -116,28 +75,22 @@ class Reader:
         positions: Positions = mine if pad is None else np.append(as_array(mine), pad)
         segment = Segment(span, len(positions), pad is not None)
         if len(self.book.lanes) == 1:
-            segment.parts = [
-                (positions, None, self._pieces.cover(0, positions, span.start, span.stop))
-            ]
+            pieces = self._pieces.cover(0, positions, span.start, span.stop)
+            segment.parts = [Part(positions, range(len(positions)), pieces)]
         else:
-            self._plan_lanes(segment, as_array(positions))
+            self._plan_lanes(segment, positions)
         self._planned.append(segment)
         self._ahead += -(-len(span) // self._steps.count)
 
-    def _plan_lanes(self, segment: Segment, positions: Ints) -> None:
+    def _plan_lanes(self, segment: Segment, positions: Positions) -> None:
         order = self.book.order
-        lanes, inner = order.locate(positions)
         firsts, untils = order.counts(segment.span.start), order.counts(segment.span.stop)
-        by_lane = np.argsort(lanes.astype(np.int16), kind="stable")
-        ends = np.bincount(lanes, minlength=len(firsts)).cumsum().tolist()
         glance = self.book.endless and time.monotonic() > self._glanced + _GLANCE_SECONDS
-        for lane, (begin, end) in enumerate(zip([0, *ends], ends)):
+        for lane, (wanted, places) in enumerate(order.split(positions)):
             # A queue's consumer has not seen the spans before this one, so any lane may be unsure.
-            if begin < end or self.book.unsure(lane, untils[lane]):
-                places = by_lane[begin:end]
-                wanted = compact(inner[places])
+            if len(wanted) or self.book.unsure(lane, untils[lane]):
                 pieces = self._pieces.cover(lane, wanted, firsts[lane], untils[lane])
-                segment.parts.append((wanted, places, pieces))
+                segment.parts.append(Part(wanted, places, pieces))
             elif glance and self._steps.count > 1:
                 self._pieces.glance(lane, firsts[lane])
         if glance:
@@ -151,7 +104,7 @@ class Reader:
             if not self._planned:
                 return None
             segment = self._planned[0]
-            self._await([piece for _, _, pieces in segment.parts for piece in pieces])
+            self._await([piece for part in segment.parts for piece in part.pieces])
             if not self._pieces.stale:
                 break
         self._planned.popleft()

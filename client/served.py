@@ -3,6 +3,7 @@
 import json
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -116,6 +117,8 @@ class _Serving(Node):
         self._reader: Reader | None = None
         self._release: Any = lambda: None
         self._ready: deque[_Fetched] = deque()
+        self._lists: Iterator[tuple[list[Any], bool]] = iter(())
+        self._lists_saved: Json = None
         self._ended = False
 
     def _begin(self) -> Steps:
@@ -139,15 +142,14 @@ class _Serving(Node):
             )
             self._release = weakref.finalize(self, subscription.release, self._reader)
         while not self._ended:
-            segment = subscription.read(self._reader)
-            if segment is None:
-                self._ended = True
-            elif elements := segment.elements:
-                if self._op.flagged:
-                    elements = _flagged(elements, segment.padded)
-                self._ready.append(_Fetched(count.fetched, elements, segment.saved))
+            for elements, padded in self._lists:
+                elements = _flagged(elements, padded) if self._op.flagged else elements
+                self._ready.append(_Fetched(count.fetched, elements, self._lists_saved))
                 count.fetched += len(elements)
                 return True
+            if segment := subscription.read(self._reader):
+                self._lists, self._lists_saved = segment.lists(), segment.saved
+            self._ended = segment is None
         return False
 
     def _head(self) -> _Fetched | None:
@@ -215,6 +217,7 @@ class _Serving(Node):
         self._saved = state["detail"] and state["detail"]["lanes"]
         self._count.fetched = self._count.read = state["position"]
         self._ready.clear()
+        self._lists = iter(())
 
 
 def _flagged(elements: list[Any], padded: bool) -> list[Any]:

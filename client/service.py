@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from feedline.pipeline.planner import Layout
 from feedline.protos.dispatcher_pb2 import ClaimRequest, ConsumerReport, PassReport, Span
 from feedline.protos.executor_pb2 import Read, Reply
 from feedline.protos.usage_pb2 import Outlook
+from feedline.transport.codec import Decoded
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 @dataclass
 class Delivery:
     reply: Reply
-    open: Callable[[], list[Any]]
+    open: Callable[[], Decoded]
     """Unpickles the elements."""
     address: str = ""
 

@@ -11,7 +11,8 @@ from feedline.client.flow import Flow
 from feedline.client.history import History, PassRecord
 from feedline.client.options import Options
 from feedline.client.pieces import Supply
-from feedline.client.reader import Reader, Segment
+from feedline.client.reader import Reader
+from feedline.client.segment import Segment
 from feedline.client.service import Service
 from feedline.client.shares import QueueShare, RankShare, Steps
 from feedline.pipeline.errors import ServiceError, StateError
@@ -155,9 +156,7 @@ class Subscription:
         try:
             with reader.share.reading():
                 if segment := reader.next():
-                    # The next reads go out before any time is spent on unpickling.
                     self._read_ahead(reader)
-                    segment.assemble()
             # Only now, so that what is read ahead of an epoch does not count before it begins.
             self.history.count(reader.take_counts())
         except Exception:

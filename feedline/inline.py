@@ -13,6 +13,7 @@ from feedline.pipeline import global_random, trees
 from feedline.pipeline.context import Runtime
 from feedline.pipeline.op import Op
 from feedline.pipeline.planner import Layout
+from feedline.pipeline.rows import as_list
 from feedline.protos.dispatcher_pb2 import ClaimRequest, PassReport, Span
 from feedline.worker.job import Job
 from feedline.worker.window import DEFAULT_CACHE_BYTES, Cache
@@ -59,9 +60,10 @@ class Inline(Service):
         with global_random.preserved():
             answer = self._job.read(ticket.read, math.inf)
         assert answer is not None
-        answer.reply.nbytes = trees.total_nbytes(answer.elements)
+        elements = as_list(answer.elements)
+        answer.reply.nbytes = trees.total_nbytes(elements)
         # What the window keeps must not change when the user writes into an element.
-        elements = trees.copies(answer.elements) if ticket.read.keep else answer.elements
+        elements = trees.copies(elements) if ticket.read.keep else elements
         return Delivery(answer.reply, lambda: elements)
 
     def claim(self, request: ClaimRequest) -> Future[Sequence[Span]]:

@@ -122,7 +122,7 @@ class Caller:
         return global_random.watch() if self._runtime.managed and not self._seeded() else None
 
     def _end_watch(self, watched: Any) -> None:
-        if watched is not None and global_random.drew(watched):
+        if watched is not None and not watched.in_step():
             self._runtime.drawing.add(self._identity)
             raise Redo
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.pipeline import keys
 from feedline.pipeline.keys import Hashes, Ints
+from feedline.pipeline.rows import Items, Rows, as_list, joined
 
 Positions: TypeAlias = range | Ints
 """Strictly ascending."""
@@ -36,32 +37,38 @@ HOLE = Failure(RuntimeError("A hole reached the consumer."), fatal=True)
 class Chunk:
     """Elements, and for each the origin (source, index, item) of the last record in it.
 
-    The item counts from 1 within what `flat_map` made of a record, and is otherwise 0.
+    The item counts from 1 within what `flat_map` made of a record, and is otherwise 0. An op that
+    only moves elements uses `items`, and leaves a table's rows as columns.
     """
 
-    elements: list[Any]
+    items: Items
     origins: Ints
 
+    @property
+    def elements(self) -> list[Any]:
+        self.items = as_list(self.items)
+        return self.items
+
     def __len__(self) -> int:
-        return len(self.elements)
+        return len(self.origins)
 
     def __getitem__(self, part: slice) -> "Chunk":
-        return Chunk(self.elements[part], self.origins[part])
+        return Chunk(self.items[part], self.origins[part])
 
     def take(self, indices: Positions) -> "Chunk":
         if isinstance(indices, range):
             return self[indices.start : indices.stop : indices.step]
-        return Chunk(pick(self.elements, indices), self.origins.take(indices, axis=0))
+        return Chunk(take(self.items, indices), self.origins.take(indices, axis=0))
 
     @staticmethod
-    def of(elements: list[Any], origins: Sequence[Sequence[int]] | None = None) -> "Chunk":
+    def of(elements: Items, origins: Sequence[Sequence[int]] | None = None) -> "Chunk":
         if origins is None:
             return Chunk(elements, np.zeros((len(elements), 3), np.int64))
         flat = np.fromiter(chain.from_iterable(origins), np.int64, 3 * len(elements))
         return Chunk(elements, flat.reshape(-1, 3))
 
     @staticmethod
-    def from_source(source: int, indices: Positions, elements: list[Any]) -> "Chunk":
+    def from_source(source: int, indices: Positions, elements: Items) -> "Chunk":
         chunk = Chunk.of(elements)
         if source:
             chunk.origins[:, 0] = source
@@ -72,10 +79,8 @@ class Chunk:
     def join(chunks: Sequence["Chunk"]) -> "Chunk":
         if len(chunks) < 2:
             return chunks[0] if chunks else Chunk.of([])
-        elements: list[Any] = []
-        for chunk in chunks:
-            elements += chunk.elements
-        return Chunk(elements, np.concatenate([chunk.origins for chunk in chunks]))
+        items = joined([chunk.items for chunk in chunks])
+        return Chunk(items, np.concatenate([chunk.origins for chunk in chunks]))
 
     def fold_origins(self) -> Ints:
         """One number for each origin."""
@@ -96,9 +101,17 @@ def pick(values: Sequence[Any], indices: Positions) -> list[Any]:
     return [values[i] for i in indices.tolist()]
 
 
-def failures_in(elements: Sequence[Any]) -> list[int]:
+def take(items: Items, indices: Positions) -> Items:
+    if not isinstance(items, Rows):
+        return pick(items, indices)
+    if isinstance(indices, range):
+        return items[indices.start : indices.stop : indices.step]
+    return items.take(indices)
+
+
+def failures_in(elements: Items) -> list[int]:
     """The indices of the failed elements."""
-    if Failure not in map(type, elements):
+    if isinstance(elements, Rows) or Failure not in map(type, elements):
         return []
     return [i for i, element in enumerate(elements) if type(element) is Failure]
 

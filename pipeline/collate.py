@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.pipeline import trees
 from feedline.pipeline.chunk import Positions, as_array
+from feedline.pipeline.rows import Rows
 
 _PLAIN_NUMBERS = frozenset({int, float, bool})
 
@@ -29,8 +30,10 @@ class Padding:
         return Padding(values.get(name, values.get(index, 0)), self.length)
 
 
-def stack(values: Sequence[Any], padding: Padding | None = None, path: str = "") -> Any:
+def stack(values: Sequence[Any] | Rows, padding: Padding | None = None, path: str = "") -> Any:
     """One value of the same structure whose leaves have a new first axis."""
+    if isinstance(values, Rows):
+        return {n: _stack_column(each, f"[{n!r}]") for n, each in zip(values.names, values.columns)}
     kinds = set(map(type, values))
     if kinds <= _PLAIN_NUMBERS:
         numbers = np.array(values)
@@ -55,6 +58,15 @@ def stack(values: Sequence[Any], padding: Padding | None = None, path: str = "")
             raise TypeError(f"Cannot batch {_where(path)}: it holds both numbers and text.")
         return _stack_arrays(list(map(np.asarray, values)), padding, path)
     return list(values)
+
+
+def _stack_column(column: Any, path: str) -> Any:
+    """As its Python values would stack."""
+    if not isinstance(column, np.ndarray):
+        return stack(column, None, path)
+    if column.dtype == np.uint64:
+        return stack(column.tolist())
+    return column.astype({"b": bool, "f": float}.get(column.dtype.kind, int))
 
 
 def _where(path: str) -> str:

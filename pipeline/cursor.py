@@ -3,7 +3,6 @@
 import base64
 import json
 import zlib
-from typing import Any
 
 from feedline.pipeline.chunk import Chunk
 from feedline.pipeline.context import Context, Leftover, Leftovers
@@ -11,6 +10,7 @@ from feedline.pipeline.errors import StateError
 from feedline.pipeline.keys import Hashes
 from feedline.pipeline.op import Json
 from feedline.pipeline.pacing import MAX_CHUNK
+from feedline.pipeline.rows import Items
 from feedline.pipeline.state import MAX_STATE_BYTES
 
 
@@ -26,17 +26,17 @@ class Cursor:
             self.run.leftovers.update(leftovers_in(restart_point))
             self._node.load(state)
 
-    def read(self, most: int = MAX_CHUNK) -> tuple[list[Any], Hashes]:
+    def read(self, most: int = MAX_CHUNK) -> tuple[Items, Hashes]:
         """The next chunk, and the digest after each of its elements."""
         count = max(1, min(most, self._pacer.size, self._node.at_hand()))
         self._pacer.begin()
         chunk: Chunk = self._node.get(range(self.position, self.position + count))
-        self._pacer.end(count, chunk.elements)
+        self._pacer.end(count, chunk.items)
         digests = chunk.digests(self.position, self.digest)
         self.position += len(chunk)
         self.digest = int(digests[-1]) if len(chunk) else self.digest
         self.ended = len(chunk) < count
-        return chunk.elements, digests
+        return chunk.items, digests
 
     def replay(self, position: int) -> None:
         """Goes forward over what was read before."""

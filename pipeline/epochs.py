@@ -7,6 +7,7 @@ from typing import Any
 from feedline.pipeline import checks, planner, timing
 from feedline.pipeline import state as states
 from feedline.pipeline.op import Described, Op
+from feedline.pipeline.op_table import slowest
 from feedline.pipeline.passes import Pass, checked_state, exported
 from feedline.pipeline.place import Progress
 
@@ -99,7 +100,7 @@ class Epochs(Described):
         if current is None:
             return {"dropped": 0, "slowest_op": None, "ops": []}
         ops = timing.Outline(current.op).table(current.runtime.tallies)
-        return {"dropped": current.runtime.dropped, "slowest_op": timing.slowest(ops), "ops": ops}
+        return {"dropped": current.runtime.dropped, "slowest_op": slowest(ops), "ops": ops}
 
     def explain(self) -> None:
         """Prints how a cluster would run the pipeline: indexed or in how many lanes, and why.

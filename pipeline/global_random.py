@@ -46,24 +46,34 @@ def preserved() -> Iterator[None]:
         set_state(state)
 
 
-def _next_draws() -> tuple[float, float, bytes | None]:
+class _Twins:
+    """Generators kept in step with the global ones, so that a draw from those shows at once."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.Random(), np.random.RandomState()
+        self._torch: bytes | None = None
+
+    def in_step(self) -> bool:
+        python, numpy = self._python.random(), self._numpy.random()
+        return (python, numpy, self._torch) == (random.random(), np.random.random(), _torch_bytes())
+
+    def line_up(self) -> None:
+        seed(_WATCH_SEED)
+        self._python.seed(_WATCH_SEED)
+        self._numpy.seed(_WATCH_SEED)
+        self._torch = _torch_bytes()
+
+
+def _torch_bytes() -> bytes | None:
     generator = _torch_generator()
-    torch_state = None if generator is None else generator.get_state().numpy().tobytes()
-    return random.random(), np.random.random(), torch_state
+    return None if generator is None else generator.get_state().numpy().tobytes()
 
 
-@functools.cache
-def _draws_when_untouched(with_torch: bool) -> tuple[float, float, bytes | None]:
-    seed(_WATCH_SEED)
-    return _next_draws()
-
-
-def watch() -> Any:
+def watch() -> _Twins:
     """Starts a watch for draws. Seeding every call instead would cost far more than most calls."""
-    expected = _draws_when_untouched(_torch_generator() is not None)
-    seed(_WATCH_SEED)
-    return expected
+    if not (twins := _twins()).in_step():
+        twins.line_up()
+    return twins
 
 
-def drew(watched: Any) -> bool:
-    return bool(_next_draws() != watched)
+_twins = functools.cache(_Twins)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -152,10 +153,12 @@ class Op(ABC):
         """The op as statistics show it, which hold no settings: those may quote data."""
         if self.function is None or self.label == self.signature:
             return self.name
-        code = getattr(_unwrapped(self.function), "__code__", None)
-        if code is None or code.co_name != "<lambda>":
+        fn = _unwrapped(self.function)
+        if not isinstance(fn, types.LambdaType) or fn.__name__ != "<lambda>":
             return self.label
-        return f"{self.name}(lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+        # The code's own file name does not survive the journey to a worker.
+        file = os.path.basename(fn.__globals__.get("__file__", "line"))
+        return f"{self.name}(lambda at {file}:{fn.__code__.co_firstlineno})"
 
     @property
     def signature(self) -> str:

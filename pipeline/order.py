@@ -1,11 +1,13 @@
 """The merged order of a job's lanes."""
 
 import bisect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.pipeline.chunk import Positions, as_array, compact
 from feedline.pipeline.keys import Ints
 
 
@@ -43,7 +45,7 @@ class Order:
 
     def live(self, position: int) -> int:
         """How many lanes take turns at `position`."""
-        index = bisect.bisect_right(self._starts, position // self._block) - 1
+        index = self._phase_at(position)
         return len(self._phases[index].lanes) if index >= 0 else 1
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
@@ -56,6 +58,36 @@ class Order:
                 passed, turn = np.divmod(blocks[first:last] - phase.start, len(phase.lanes))
                 lanes[first:last], rounds[first:last] = phase.lanes[turn], phase.round + passed
         return lanes, rounds * self._block + offsets
+
+    def split(self, positions: Positions) -> list[tuple[Positions, Positions]]:
+        """For each lane: its positions among the job's `positions`, and their places in those."""
+        found: list[tuple[Positions, Positions]] = [(range(0), range(0))] * self._width
+        if period := self._period(positions):
+            lanes, inner = self.locate(as_array(positions[: 2 * period]))
+            firsts, steps = inner[:period].tolist(), (inner[period:] - inner[:period]).tolist()
+            for place, (lane, first, step) in enumerate(zip(lanes.tolist(), firsts, steps)):
+                places = range(place, len(positions), period)
+                found[lane] = range(first, first + step * len(places), step), places
+            return found
+        lanes, inner = self.locate(as_array(positions))
+        by_lane = np.argsort(lanes.astype(np.int16), kind="stable")
+        ends = np.bincount(lanes, minlength=self._width).cumsum().tolist()
+        for lane, (begin, end) in enumerate(zip([0, *ends], ends)):
+            if begin < end:
+                found[lane] = compact(inner[by_lane[begin:end]]), compact(by_lane[begin:end])
+        return found
+
+    def _period(self, positions: Positions) -> int:
+        """After how many positions the lanes repeat, if each has one in that time; or else 0."""
+        if not isinstance(positions, range) or not positions or positions.step % self._block:
+            return 0
+        live = self.live(positions[0])
+        period = live // math.gcd(live, positions.step // self._block)
+        steady = self._phase_at(positions[0]) == self._phase_at(positions[-1])
+        return period if steady and len(positions) >= 2 * period else 0
+
+    def _phase_at(self, position: int) -> int:
+        return bisect.bisect_right(self._starts, position // self._block) - 1
 
     def counts(self, position: int) -> list[int]:
         """How many elements of each lane come before `position`."""

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from feedline.pipeline import trees
+from feedline.pipeline import rows
+from feedline.pipeline.rows import Items
 
 T = TypeVar("T")
 
@@ -26,11 +27,11 @@ class Pacer:
     def begin(self) -> None:
         self._began = time.perf_counter()
 
-    def end(self, asked: int, elements: list[Any]) -> None:
+    def end(self, asked: int, elements: Items) -> None:
         """Learns from a read that asked for `asked` and gave `elements`."""
         fits = asked * CHUNK_SECONDS / max(time.perf_counter() - self._began, 1e-9)
         if elements:
-            each = max(trees.nbytes(elements[0]), trees.nbytes(elements[-1]))
+            each = max(rows.nbytes(elements[:1]), rows.nbytes(elements[-1:]))
             fits = min(fits, CHUNK_BYTES / each)
         self.size = max(1, int(min(fits, max(self.size, asked * _GROWTH), MAX_CHUNK)))
 

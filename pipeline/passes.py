@@ -12,6 +12,7 @@ from feedline.pipeline.cursor import Cursor
 from feedline.pipeline.errors import DivergenceError, StateError
 from feedline.pipeline.op import Op
 from feedline.pipeline.place import Place, Progress
+from feedline.pipeline.rows import as_list
 from feedline.pipeline.state import State
 
 CLOSED = "The loader is closed."
@@ -167,4 +168,4 @@ class _Streamed:
         mark = self._cursor.restart_point()
         elements, digests = self._cursor.read()
         self._place.mark, self._place.digests = mark, digests
-        return elements
+        return as_list(elements)

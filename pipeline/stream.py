@@ -116,7 +116,7 @@ class Stream(Node):
             if chunk is None:
                 self._ended = True
                 break
-            self._pacer.end(count, chunk.elements)
+            self._pacer.end(count, chunk.items)
             if len(chunk):
                 digests = chunk.digests(self._end, self._end_digest)
                 # In parts, so that taking a few elements does not copy a long list each time.

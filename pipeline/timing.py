@@ -1,12 +1,13 @@
 """Time and counts for each op, taken from outside its node."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
 from feedline.pipeline.chunk import Chunk, Positions
 from feedline.pipeline.op import Json, Node, Op, walk
+from feedline.pipeline.op_table import op_table
 
 T = TypeVar("T")
 
@@ -91,32 +92,6 @@ class Outline:
             seconds[self.rows[op]] += tally.seconds
             elements[self.rows[op]] += tally.elements
         return op_table(self.names, self.inputs, elements, seconds, seconds)
-
-
-def op_table(
-    names: Sequence[str],
-    inputs: Sequence[Sequence[int]],
-    elements: Sequence[int],
-    seconds: Sequence[float],
-    recent: Sequence[float],
-) -> list[dict[str, Any]]:
-    """What users see. The input of a `prefetch` runs beside it, which can leave it less than 0."""
-    total = sum(max(0.0, each) for each in recent) or 1.0
-    return [
-        {
-            "name": row[0],
-            "inputs": list(row[1]),
-            "elements": row[2],
-            "seconds": max(0.0, row[3]),
-            "share": max(0.0, row[4]) / total,
-        }
-        for row in zip(names, inputs, elements, seconds, recent)
-    ]
-
-
-def slowest(table: list[dict[str, Any]]) -> str | None:
-    row = max(table, key=lambda row: row["share"], default=None)
-    return row["name"] if row and row["share"] else None
 
 
 class Stopwatch:

@@ -1,5 +1,6 @@
 """Array bytes on their way out, and their optional compression."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,12 @@ class Outgoing:
         result = np.empty(self.nbytes, np.uint8)
         self.copy_into(result)
         return result
+
+
+def tensor_bytes(tensor: Any) -> Bytes | None:
+    """None if it is empty."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.view(sys.modules["torch"].uint8).numpy() if flat.numel() else None
 
 
 def compressor(name: str) -> tuple[Callable[[Any], bytes], Callable[[Any], bytearray]]:

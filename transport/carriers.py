@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.pipeline.rows import Items
 from feedline.protos.executor_pb2 import Door, Payload, Reply
 from feedline.transport import background, codec, doors
 from feedline.transport.arena import Arena, ArenaView
@@ -28,7 +29,7 @@ class Parcel:
     buffers: list[Any]
     compression: str
 
-    def open(self) -> list[Any]:
+    def open(self) -> codec.Decoded:
         parts = [self.envelope, *self.buffers]
         if self.compression:
             parts = list(map(compressor(self.compression)[1], parts))
@@ -41,7 +42,7 @@ class Sender:
     def __init__(self, compression: str) -> None:
         self._compress = compressor(compression)[0] if compression else None
 
-    def pack(self, elements: list[Any], reply: Reply) -> list[Bytes]:
+    def pack(self, elements: Items, reply: Reply) -> list[Bytes]:
         """Fills in the reply's payload, and returns what `send` has to send after it."""
         envelope, buffers = codec.encode(elements)
         reply.nbytes = max(reply.nbytes, len(envelope) + sum(each.nbytes for each in buffers))

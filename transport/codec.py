@@ -4,33 +4,52 @@ Every large array, and every field of small ones, has a buffer of its own. So ke
 labels does not keep its images.
 """
 
+import contextlib
 import functools
 import io
 import operator
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
 
+from feedline.pipeline import trees
 from feedline.pipeline.chunk import Failure
-from feedline.transport.buffers import LARGE_BYTES, Outgoing
+from feedline.pipeline.rows import Items, Rows, as_list
+from feedline.transport import runs
+from feedline.transport.buffers import LARGE_BYTES, Outgoing, tensor_bytes
 from feedline.transport.columns import Call, column, is_dense_tensor, is_plain
 from feedline.transport.exceptions import reduce_failure
 from feedline.transport.limits import MAX_ELEMENT_BYTES
 
+_MAX_RUN_ELEMENT_BYTES = 4096
 
-def encode(elements: list[Any]) -> tuple[bytes, list[Outgoing]]:
+Decoded: TypeAlias = Items | runs.Runs
+"""A slice of it gives `Items`."""
+
+
+def encode(elements: Items) -> tuple[bytes, list[Outgoing]]:
     """An element that cannot be pickled, or is too large, becomes a failure."""
     try:
-        return _encode(column(elements))
+        return _encode(_outermost(elements))
     except Exception:
-        return _encode(list(map(_sendable, elements)))
+        return _encode(list(map(_sendable, as_list(elements))))
 
 
-def decode(envelope: Any, buffers: Sequence[Any]) -> list[Any]:
+def _outermost(elements: Items) -> Any:
+    if isinstance(elements, Rows):
+        columns = [c if isinstance(c, np.ndarray) else _outermost(c) for c in elements.columns]
+        return Call(Rows, elements.names, columns)
+    if len(elements) > runs.RUN and trees.nbytes(elements[0]) < _MAX_RUN_ELEMENT_BYTES:
+        with contextlib.suppress(runs.NotPlainError):
+            return Call(runs.Runs, *runs.packed(elements))
+    return column(elements)
+
+
+def decode(envelope: Any, buffers: Sequence[Any]) -> Decoded:
     return pickle.loads(envelope, buffers=buffers)  # type: ignore[no-any-return]
 
 
@@ -85,9 +104,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _main_class, (value.__qualname__, cloudpickle.dumps(value))
         if is_dense_tensor(value):
             # Its own pickle would hold the whole storage that it is a view of.
-            flat = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-            data = flat.view(sys.modules["torch"].uint8).numpy() if flat.numel() else None
-            return _tensor, (data, value.dtype, tuple(value.shape), value.requires_grad)
+            return _tensor, (
+                tensor_bytes(value),
+                value.dtype,
+                tuple(value.shape),
+                value.requires_grad,
+            )
         return super().reducer_override(value)
 
 

@@ -1,6 +1,5 @@
 """Like elements travel field by field, which costs far less than pickling them one by one."""
 
-import functools
 import operator
 import sys
 import weakref
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.pipeline.rows import dicts
 from feedline.transport.buffers import LARGE_BYTES, Outgoing
 
 _MIN_COLUMN = 4
@@ -51,20 +51,17 @@ def column(values: list[Any], depth: int = 0) -> Any:
         return _array_column(values)
     if len(values) < _MIN_COLUMN and kind not in (dict, tuple, list):
         return values
-    if kind is str:
-        joined = "\0".join(values)
-        return Call(str.split, joined, "\0") if joined.count("\0") == len(values) - 1 else values
     if kind is bytes and sum(lengths := list(map(len, values))) > _LONG_BYTES * len(values):
         parts = [np.frombuffer(value, np.uint8) for value in values]
         return Call(_bytes, Outgoing(parts, sum(lengths)), lengths)
-    if kind is list and first and type(first[0]) in (str, bytes):
+    if kind is list and first and type(first[0]) is bytes:
         items = column(list(chain.from_iterable(values)), depth + 1)
         return Call(_lists, items, list(map(len, values)))
     if issubclass(kind, np.number | np.bool_) and len(set(map(_dtype, values))) == 1:
         return Call(list, np.array(values))
     if kind is dict and _have_like_fields(values):
         columns = (column(list(map(operator.itemgetter(k), values)), depth + 1) for k in first)
-        return Call(_dicts, tuple(first), *columns)
+        return Call(dicts, tuple(first), *columns)
     if kind is tuple and first and len(set(map(len, values))) == 1:
         return Call(_tuples, *(column(list(each), depth + 1) for each in zip(*values)))
     if is_dense_tensor(first) and all(map(_converts_to_numpy, values)):
@@ -72,11 +69,11 @@ def column(values: list[Any], depth: int = 0) -> Any:
     return values
 
 
-def _have_like_fields(dicts: list[Any]) -> bool:
-    names = list(dicts[0])
+def _have_like_fields(values: list[Any]) -> bool:
+    names = list(values[0])
     if not 0 < len(names) <= _MAX_FIELDS or set(map(type, names)) != {str}:
         return False
-    return set(map(len, dicts)) == {len(names)} and list(chain(*dicts)) == names * len(dicts)
+    return set(map(len, values)) == {len(names)} and list(chain(*values)) == names * len(values)
 
 
 def _converts_to_numpy(tensor: Any) -> bool:
@@ -133,21 +130,6 @@ def _bytes(data: Any, lengths: list[int]) -> list[bytes]:
 
 def _lists(items: Any, lengths: list[int]) -> list[Any]:
     return [items[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
-
-
-def _dicts(names: tuple[str, ...], *columns: list[Any]) -> list[Any]:
-    return _dict_maker(len(names))(*names, zip(*columns))
-
-
-@functools.cache
-def _dict_maker(count: int) -> Callable[..., list[Any]]:
-    """A dict display is twice as fast as any loop. Only a number goes into this source."""
-    names, values = ("".join(f"{letter}{i}, " for i in range(count)) for letter in "kv")
-    display = ", ".join(f"k{i}: v{i}" for i in range(count))
-    maker: Callable[..., list[Any]] = eval(
-        f"lambda {names} rows: [{{{display}}} for {values} in rows]"
-    )
-    return maker
 
 
 def _tuples(*columns: list[Any]) -> list[Any]:

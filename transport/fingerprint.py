@@ -17,6 +17,7 @@ import xxhash
 from feedline.pipeline import trees
 from feedline.pipeline.op import Op
 from feedline.pipeline.per_process import PerProcess
+from feedline.transport.buffers import tensor_bytes
 
 
 def captured_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -94,9 +95,7 @@ class _Hasher:
         if isinstance(value, enum.Enum):
             return [type(value).__qualname__, value.name, value.value]
         if trees.is_tensor(value) and not (value.is_sparse or value.is_quantized):
-            flat = value.detach().cpu().contiguous().reshape(-1)
-            data = flat.view(sys.modules["torch"].uint8).numpy() if flat.numel() else None
-            return [str(value.dtype), tuple(value.shape), data]
+            return [str(value.dtype), tuple(value.shape), tensor_bytes(value)]
         return _reduced(value)
 
     def _definition(self, value: Any) -> Any:

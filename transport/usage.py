@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from feedline.pipeline import timing
+from feedline.pipeline.op_table import op_table, slowest
 from feedline.protos.usage_pb2 import Outlook, Usage
 
 _TOTALS = ("elements", "bytes", "wait_seconds", "cache_hits", "dropped")
@@ -38,7 +38,7 @@ def figures(usage: Usage) -> dict[str, Any]:
 
 def diagnosis(usage: Usage, outlook: Outlook) -> dict[str, Any]:
     work, rows = usage.work, usage.work.outline.rows
-    ops = timing.op_table(
+    ops = op_table(
         [row.name for row in rows],
         [row.inputs for row in rows],
         work.elements,
@@ -49,6 +49,6 @@ def diagnosis(usage: Usage, outlook: Outlook) -> dict[str, Any]:
         "wanted_executors": outlook.wanted_executors or None,
         "limit": outlook.limit or None,
         "advice": outlook.advice,
-        "slowest_op": timing.slowest(ops),
+        "slowest_op": slowest(ops),
         "ops": ops,
     }

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from feedline.pipeline import keys
 from feedline.pipeline.chunk import Failure, failures_in
 from feedline.pipeline.errors import DivergenceError, ServiceError, StateError
+from feedline.pipeline.rows import as_list
 from feedline.protos.executor_pb2 import Read, Reply
 from feedline.transport.buffers import Bytes
 from feedline.transport.carriers import Parcel, Sender
@@ -68,7 +69,7 @@ class Reading:
         if answer is None:
             return None
         for index in failures_in(answer.elements):
-            self._explain(answer.elements[index])
+            self._explain(as_list(answer.elements)[index])
         began = time.perf_counter()
         buffers = self._sender.pack(answer.elements, answer.reply)
         answer.reply.work.seconds[-1] += time.perf_counter() - began
@@ -99,5 +100,5 @@ class Reading:
 
 def _opened(parcels: Mapping[int, Parcel]) -> dict[int, Entries]:
     """Leftovers that could not be pickled arrive as a failure, and are computed again."""
-    opened = {lane: parcel.open()[0] for lane, parcel in parcels.items()}
+    opened = {lane: as_list(parcel.open()[:])[0] for lane, parcel in parcels.items()}
     return {lane: entries for lane, entries in opened.items() if isinstance(entries, dict)}

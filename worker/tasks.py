@@ -10,13 +10,22 @@ from typing import Any
 import numpy as np
 
 from feedline.pipeline import cursor as cursors
-from feedline.pipeline import trees
-from feedline.pipeline.chunk import Positions, as_array, compact, end_of, pick, scale, split_at
+from feedline.pipeline import rows, trees
+from feedline.pipeline.chunk import (
+    Positions,
+    as_array,
+    compact,
+    end_of,
+    scale,
+    split_at,
+    take,
+)
 from feedline.pipeline.context import Context, Leftovers
 from feedline.pipeline.cursor import Cursor
 from feedline.pipeline.errors import DivergenceError, ServiceError
 from feedline.pipeline.op import Node
 from feedline.pipeline.pacing import MarkTimer
+from feedline.pipeline.rows import Items, as_list
 from feedline.protos.executor_pb2 import Read, Reply, RestartPoint
 from feedline.transport.limits import MAX_RESTART_POINT_BYTES
 from feedline.worker.window import Cache, Window
@@ -29,7 +38,7 @@ _MISSING = object()
 @dataclass
 class Answer:
     reply: Reply = field(default_factory=Reply)
-    elements: list[Any] = field(default_factory=list)
+    elements: Items = field(default_factory=list)
     computed: int = 0
 
 
@@ -56,9 +65,12 @@ class Task(ABC):
         return ([], positions) if gaps.all() else (found, compact(wanted[gaps]))
 
     @staticmethod
-    def _fill(answer: Answer, found: list[Any], computed: list[Any]) -> None:
+    def _fill(answer: Answer, found: list[Any], computed: Items) -> None:
         """The elements, up to the first gap that was not computed."""
-        answer.elements, fresh = ([], iter(computed)) if found else (computed, iter(()))
+        if not found:
+            answer.elements = computed
+            return
+        answer.elements, fresh = [], iter(as_list(computed))
         for element in found:
             if element is not _MISSING:
                 answer.reply.hits += 1
@@ -136,18 +148,18 @@ class LaneTask(Task):
 
     def _compute(
         self, read: Read, missing: Positions, goal: int, answer: Answer, deadline: float
-    ) -> list[Any] | None:
-        computed: list[Any] = []
+    ) -> Items | None:
+        computed: list[Items] = []
         if goal <= self._reached:
             goal = end_of(missing)
         if not goal:
-            return computed
+            return []
         first = int(missing[0]) if len(missing) else goal
         cursor = self._cursor_for(read, first)
         stop, checkpoints = end_of(missing), {read.since, read.until, read.witness} - {0}
         while cursor.position < goal and not cursor.ended and answer.reply.nbytes <= read.max_bytes:
             start = cursor.position
-            if not computed and start < first and time.monotonic() > deadline:
+            if not any(computed) and start < first and time.monotonic() > deadline:
                 return None
             if start in checkpoints:
                 answer.reply.digests[start] = cursor.digest
@@ -158,15 +170,17 @@ class LaneTask(Task):
                     answer.reply.digests[position] = int(digests[position - start - 1])
             here, missing = split_at(missing, cursor.position)
             whole = len(here) == len(elements)
-            wanted = elements if whole else pick(elements, scale(here, 1, -start))
-            answer.reply.nbytes += trees.total_nbytes(wanted)
-            computed += wanted
+            wanted = elements if whole else take(elements, scale(here, 1, -start))
+            answer.reply.nbytes += rows.nbytes(wanted)
+            computed.append(wanted)
             skip = 0 if read.keep else max(stop or read.until, read.since, start) - start
-            kept = range(start + skip, cursor.position)
-            self._cache.add(self.window, kept, elements[skip:], digests[skip:].tolist())
-        return computed
+            if kept := range(start + skip, cursor.position):
+                self._cache.add(
+                    self.window, kept, as_list(elements[skip:]), digests[skip:].tolist()
+                )
+        return rows.joined(computed)
 
-    def _step(self, cursor: Cursor, most: int) -> tuple[list[Any], Any]:
+    def _step(self, cursor: Cursor, most: int) -> tuple[Items, Any]:
         replaying = cursor.position < self._reached
         cursor.run.runtime.replaying = replaying
         try:

@@ -46,14 +46,14 @@ class _Batching(Node):
         if self._op.drop_remainder or self._op.indexed:
             positions = existing(self, positions)
         chunk = self.inputs[0].get(self._rows(positions))
-        elements = chunk.elements
-        starts = range(0, self._op.length_from(len(elements)) * n, n)
-        groups: list[Any] = [elements[start : start + n] for start in starts]
-        for index in reversed(failures_in(elements[: len(groups) * n])):
+        items = chunk.elements if self._op.fn or self._op.padding else chunk.items
+        starts = range(0, self._op.length_from(len(items)) * n, n)
+        groups: list[Any] = [items[start : start + n] for start in starts]
+        for index in reversed(failures_in(items)):
             # The batch fails with its first failure, unless a later one must not be ignored.
-            kept = groups[index // n]
-            if type(kept) is list or elements[index].fatal or not kept.fatal:
-                groups[index // n] = elements[index]
+            for kept in groups[index // n : index // n + 1]:
+                if type(kept) is list or chunk.elements[index].fatal or not kept.fatal:
+                    groups[index // n] = chunk.elements[index]
         origins = chunk.origins[n - 1 :: n]
         if len(origins) < len(groups):
             origins = np.concatenate([origins, chunk.origins[-1:]])

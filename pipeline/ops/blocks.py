@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from feedline.pipeline.chunk import HOLE, Chunk, Failure, Positions
+import numpy as np
+
+from feedline.pipeline.chunk import HOLE, Chunk, Failure, Positions, as_array
 from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.gathering import Gathering, HandingOver
 from feedline.pipeline.op import Json, Node
-from feedline.pipeline.tape import chunk_of, entries_of
+from feedline.pipeline.tape import chunk_of, entries_of, positions_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,20 +35,19 @@ class _Blocking(Gathering):
     def __init__(self, op: Blocks, context: Context) -> None:
         super().__init__(op, context)
         self._op = op
-        self._partial: list[Entry] = []
+        self._partial = Chunk.of([])
+        self._partial_at = as_array(range(0))
         self._spare: list[Entry] = []
 
     def add(self, positions: Positions, chunk: Chunk) -> Chunk:
         size = self._op.size
-        whole = (len(self._partial) + len(chunk)) // size * size
-        if not whole:
-            self._partial += entries_of(positions, chunk)
-            return Chunk.of([])
-        cut = whole - len(self._partial)
-        started, self._partial = self._partial, entries_of(positions[cut:], chunk[cut:])
+        chunk = Chunk.join([self._partial, chunk])
+        positions = np.concatenate([self._partial_at, as_array(positions)])
+        whole = len(chunk) // size * size
+        self._partial, self._partial_at = chunk[whole:], positions[whole:]
         if not self._op.holes:
-            return Chunk.join([chunk_of(started), chunk[:cut]])
-        entries = started + entries_of(positions[:cut], chunk[:cut])
+            return chunk[:whole]
+        entries = entries_of(positions[:whole], chunk[:whole])
         blocks = [entries[start : start + size] for start in range(0, whole, size)]
         return chunk_of([entry for block in blocks for entry in self._mend(block)])
 
@@ -65,7 +66,7 @@ class _Blocking(Gathering):
         return chunk_of(self.leftovers())
 
     def held(self) -> Iterable[Entry]:
-        return self._spare + self._partial
+        return self._spare + entries_of(self._partial_at, self._partial[:])
 
     def leftovers(self) -> list[Entry]:
         return [entry for entry in self.held() if entry[1] is not HOLE]
@@ -74,4 +75,5 @@ class _Blocking(Gathering):
         return len(self._spare)
 
     def hold(self, entries: list[Entry], detail: Json) -> None:
-        self._spare, self._partial = entries[: detail or 0], entries[detail or 0 :]
+        self._spare, partial = entries[: detail or 0], entries[detail or 0 :]
+        self._partial, self._partial_at = chunk_of(partial), as_array(positions_of(partial))

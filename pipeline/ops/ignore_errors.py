@@ -51,7 +51,7 @@ class _Ignoring(Reading):
         if not positions:
             done, self._done = self._done, True
             return None if done else self._verdict()
-        failed = failures_in(chunk.elements)
+        failed = failures_in(chunk.items)
         if not failed:
             return chunk
         elements, kept = chunk.elements.copy(), np.ones(len(chunk), bool)

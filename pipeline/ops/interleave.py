@@ -14,6 +14,7 @@ from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.op import Described, Json, Node, Unary
 from feedline.pipeline.ops.generator import Returned
+from feedline.pipeline.rows import Items, joined
 from feedline.pipeline.stream import Stream
 from feedline.pipeline.tape import Tape, chunk_of, positions_of
 
@@ -58,13 +59,14 @@ class _Inner:
 
     def take(self, count: int, output: "_Output") -> int:
         start = self.position
+        elements: Items
         if self.node is None:
             elements = self.items[start : start + count]
         else:
             chunk = self.node.get(range(start, start + count))
-            elements = chunk.elements
+            elements = chunk.items
             if self.tagged:
-                output.tags.append((len(output.elements), chunk.fold_origins()))
+                output.tags.append((output.count, chunk.fold_origins()))
         self.position += len(elements)
         output.add(self.entry, start, elements)
         return len(elements)
@@ -74,13 +76,15 @@ class _Output:
     """Collects runs of elements, and works out all their origins at the end."""
 
     def __init__(self) -> None:
-        self.elements: list[Any] = []
+        self.count = 0
+        self._parts: list[Items] = []
         self.tags: list[tuple[int, Any]] = []
         self._runs: list[int] = []
 
-    def add(self, entry: Entry, start: int, elements: list[Any]) -> None:
-        self._runs += (*entry[2], start + 1 - len(self.elements), len(elements))
-        self.elements += elements
+    def add(self, entry: Entry, start: int, elements: Items) -> None:
+        self._runs += (*entry[2], start + 1 - self.count, len(elements))
+        self._parts.append(elements)
+        self.count += len(elements)
 
     def chunk(self) -> Chunk:
         runs = np.array(self._runs, np.int64).reshape(-1, 5)
@@ -91,7 +95,7 @@ class _Output:
         origins[:, 2] = rows[:, 3] + np.arange(len(rows))
         for start, tags in self.tags:
             origins[start : start + len(tags), 0] += tags << SOURCE_BITS
-        return Chunk(self.elements, origins)
+        return Chunk(joined(self._parts), origins)
 
 
 class _Interleaving(Stream):
@@ -115,10 +119,10 @@ class _Interleaving(Stream):
             return rounds
         output, cycle, single = _Output(), self._cycle, len(self._cycle) == 1
         for _ in range(count + len(cycle)):  # Bounded, since every input may give nothing.
-            room = count - len(output.elements)
+            room = count - output.count
             inner = cycle[self._turn] or self._next_inner(room)
             if inner is None and not any(cycle):
-                return output.chunk() if output.elements else None
+                return output.chunk() if output.count else None
             cycle[self._turn] = inner
             if inner is not None:
                 wanted = room if single else min(room, self._op.block_length - self._taken)
@@ -130,7 +134,7 @@ class _Interleaving(Stream):
                 self._turn, self._taken = (self._turn + 1) % len(cycle), 0
                 if self._turn == 0 and not single:
                     break  # The next read may take whole rounds.
-            if len(output.elements) >= count:
+            if output.count >= count:
                 break
         return output.chunk()
 
@@ -148,7 +152,7 @@ class _Interleaving(Stream):
         output = _Output()
         for inner in inners:
             inner.take(rounds * block, output)
-        order = np.arange(len(output.elements)).reshape(len(inners), rounds, block)
+        order = np.arange(output.count).reshape(len(inners), rounds, block)
         return output.chunk().take(order.transpose(1, 0, 2).ravel())
 
     def _close(self, inner: _Inner, output: _Output) -> None:

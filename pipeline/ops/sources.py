@@ -147,7 +147,7 @@ class _Indexing(Node):
     def get(self, positions: Positions) -> Chunk:
         indices = split_at(positions, self._op.count)[0]
         chunk = Chunk.from_source(self._number, indices, as_array(indices).tolist())
-        chunk.elements = self._caller.each(self._op.sequence.__getitem__, chunk, indices)
+        chunk.items = self._caller.each(self._op.sequence.__getitem__, chunk, indices)
         return chunk
 
     def size(self, cap: int) -> int:

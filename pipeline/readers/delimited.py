@@ -5,7 +5,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from feedline.pipeline import checks
@@ -15,6 +15,7 @@ from feedline.pipeline.readers import quotes
 from feedline.pipeline.readers.format import Blocks, Check, Piece, even_cuts
 from feedline.pipeline.readers.lines import Lines, Run, Textual
 from feedline.pipeline.readers.store import File
+from feedline.pipeline.rows import Items, Rows
 
 MAX_SCANNED_BYTES = 1 << 30
 """Local files are searched for safe cuts when the dataset is built, up to this much in all."""
@@ -86,7 +87,7 @@ class Csv(Textual):
             return
         if mark is None and piece.start <= header.mark[0]:
             mark = header.mark
-        lines = Lines(self, piece, mark, check, keepends=True)
+        lines = Lines(self, piece, mark, check)
         held: list[Run] = []
         size = tried = 0
         for run in chain(lines, [None]):
@@ -110,16 +111,16 @@ class Csv(Textual):
 
     def _records(
         self, lines: Lines, runs: list[Run], header: _Header, last: bool
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[Items, int]:
         """The records that end within `runs`, and how many lines they take."""
+        if not any(run.problems for run in runs):
+            bare = list(chain.from_iterable(run.lines for run in runs))
+            if columns := self._one_to_a_line(bare, header):
+                return Rows(tuple(header.names), columns), len(bare)
         text, problems = _joined(runs)
         names, number = header.names, runs[0].number
         records: list[Any] = []
         used = 0
-        if not problems:
-            rows = self._one_to_a_line(text, header)
-            if rows is not None:
-                return list(map(dict, map(zip, repeat(names), rows))), len(text)
         for start, used, row in self._rows(text, header.delimiter, last):
             span = range(number + start, number + used)
             if problems and (bad := [each for each in span if each in problems]):
@@ -138,20 +139,21 @@ class Csv(Textual):
                 records.append(lines.failure(span[0], problem))
         return records, used
 
-    def _one_to_a_line(self, text: list[str], header: _Header) -> list[list[str]] | None:
-        """The rows if each line is a good one, which takes no loop in Python."""
-        whole = "".join(text)
-        if len(header.names) > 1 and not (self.quotechar and self.quotechar in whole):
-            bare = map(str.rstrip, text, repeat("\r\n"))
-            rows = list(map(str.split, bare, repeat(header.delimiter)))
-        else:
-            try:
-                rows = list(self._reader(text, header.delimiter))
-            except csv.Error:
-                return None
-        return (
-            rows if len(rows) == len(text) and set(map(len, rows)) == {len(header.names)} else None
-        )
+    def _one_to_a_line(self, lines: list[str], header: _Header) -> list[list[str]] | None:
+        """The columns if each line is a good record, which takes no loop in Python."""
+        width, delimiter = len(header.names), header.delimiter
+        whole = f"{delimiter}\n{delimiter}".join(lines)
+        if width > 1 and not (self.quotechar and self.quotechar in whole):
+            fields = whole.split(delimiter)
+            breaks = fields[width :: width + 1].count("\n")
+            good = (breaks + 1, len(fields) + 1) == (len(lines), len(lines) * (width + 1))
+            return [fields[i :: width + 1] for i in range(width)] if good else None
+        try:
+            rows = list(self._reader(lines, delimiter))
+        except csv.Error:
+            return None
+        good = len(rows) == len(lines) and set(map(len, rows)) == {width}
+        return list(map(list, zip(*rows))) if good else None
 
     def _rows(
         self, text: list[str], delimiter: str, last: bool
@@ -198,7 +200,7 @@ class Csv(Textual):
 
     def _header(self, file: File, check: Check) -> _Header | Failure | None:
         """None if the file has no lines to read."""
-        lines = Lines(self, Piece(file), None, check, keepends=True, glancing=True)
+        lines = Lines(self, Piece(file), None, check, glancing=True)
         runs = self._first_runs(lines)
         if not runs:
             return None
@@ -276,7 +278,7 @@ class Csv(Textual):
 
 def _joined(runs: list[Run]) -> tuple[list[str], dict[int, str]]:
     problems = {number: problem for run in runs for number, problem in run.problems.items()}
-    return list(chain.from_iterable(run.lines for run in runs)), problems
+    return list(chain.from_iterable(map(Run.with_breaks, runs))), problems
 
 
 def _after(runs: list[Run], count: int) -> list[Run]:

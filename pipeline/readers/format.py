@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from feedline.pipeline import checks
 from feedline.pipeline.chunk import Failure
@@ -13,13 +13,14 @@ from feedline.pipeline.readers.compression import Sequential, compression_of, de
 from feedline.pipeline.readers.extras import require
 from feedline.pipeline.readers.raw import Raw
 from feedline.pipeline.readers.store import File, redacted
+from feedline.pipeline.rows import Items
 
 BLOCK_BYTES = 64 << 10
 """About how much is parsed at once. Every open piece holds this much, as Python objects."""
 
 MAX_RECORD_BYTES = 64 << 20
 
-Blocks = Iterator[tuple[Json, list[Any]]]
+Blocks = Iterator[tuple[Json, Items]]
 """Lists of records, each after a mark from which reading gives that list's first record next."""
 
 Check = Callable[[], None]

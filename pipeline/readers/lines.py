@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import functools
 import io
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -76,6 +77,10 @@ class Run(NamedTuple):
     problems: dict[int, str]
     """By number. Such a line holds a placeholder."""
 
+    def with_breaks(self) -> list[str]:
+        breaks = [each.decode() for each in _BREAK.findall(self.data)] if self.data else ["\n"]
+        return list(map(operator.add, self.lines, [*breaks, ""]))
+
     def after(self, count: int) -> "Run":
         if not count:
             return self
@@ -96,10 +101,9 @@ class Lines:
         piece: Piece,
         mark: Json,
         check: Check,
-        keepends: bool = False,
         glancing: bool = False,
     ) -> None:
-        self._form, self._piece, self._check, self._keepends = form, piece, check, keepends
+        self._form, self._piece, self._check = form, piece, check
         self._encoding = "utf-8" if form.wide else form.encoding
         self._glancing = glancing
         self._resumed = mark is not None
@@ -135,8 +139,10 @@ class Lines:
 
     def _run(self, offset: int, number: int, data: bytes | str) -> Run:
         if isinstance(data, str):
-            return Run(offset, number, b"", ["?\n"], {number: data})
-        raw, problems = data.splitlines(self._keepends), {}
+            return Run(offset, number, b"", ["?"], {number: data})
+        if self._encoding == "utf-8" and (regular := _regular_lines(data)) is not None:
+            return Run(offset, number, data, regular, {})
+        raw, problems = data.splitlines(), {}
         if self._encoding == "utf-8" and not data.isascii():
             # On any line, because files get joined with cat.
             raw = list(map(bytes.removeprefix, raw, repeat(codecs.BOM_UTF8)))
@@ -167,7 +173,8 @@ class Lines:
         try:
             opened.seek(offset)
             while offset < end and (data := _read(opened, most)):
-                last = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+                last = data.rfind(b"\n") + 1
+                last = max(last, data.rfind(b"\r", last) + 1)
                 first = _BREAK.search(data) if last else None
                 if not skipping and len(held) + (first.start() if first else len(data)) > limit:
                     size, held, skipping = len(held), bytearray(), True
@@ -177,7 +184,7 @@ class Lines:
                     size, skipping = first.end() if first else len(data), first is None
                     offset, data, last = offset + size, data[size:], max(0, last - size)
                 if last and offset < end:
-                    whole, held = b"".join([held, data[:last]]), bytearray()
+                    whole, held = b"".join([held, memoryview(data)[:last]]), bytearray()
                     if found := _BREAK.search(whole, min(len(whole), end - offset - 1)):
                         whole = whole[: found.end()]
                     yield offset, whole
@@ -187,6 +194,19 @@ class Lines:
                 yield offset, bytes(held)
         except DamageError as error:
             yield offset, str(error)
+
+
+def _regular_lines(data: bytes) -> list[str] | None:
+    """The lines, if they are good UTF-8 with no byte-order mark and all end alike."""
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        return None
+    lines = text.split("\r\n" if "\r" in text else "\n")
+    inside = "".join(lines) if "\r" in text else ""
+    if "\ufeff" in text or "\r" in inside or "\n" in inside:
+        return None
+    return lines if lines[-1] else lines[:-1]
 
 
 def _mistake(opened: io.BufferedReader) -> str:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -26,6 +27,7 @@ from feedline.pipeline.readers.format import (
 )
 from feedline.pipeline.readers.raw import Raw
 from feedline.pipeline.readers.store import File
+from feedline.pipeline.rows import Items, Rows, joined
 
 _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 1024
@@ -119,29 +121,42 @@ class Parquet(Format):
             problem = f"the rest of the row group is corrupt ({str(error).strip()})"
             yield [group, index], [_bad_row(file, group, index * size, problem)]
 
-    def _records(self, file: File, batch: Any, group: int, first: int) -> list[Any]:
+    def _records(self, file: File, batch: Any, group: int, first: int) -> Items:
         step = self.batch_size or 1
         try:
-            return _batches(batch, step) if self.batch_size else list(batch.to_pylist())
+            return _batches(batch, step) if self.batch_size else _rows(batch)
         except (ValueError, OverflowError) as error:
             if len(batch) <= step:
                 return [_bad_row(file, group, first, f"a value has no form in Python ({error})")]
         starts = range(0, len(batch), step)
-        return [self._records(file, batch.slice(i, step), group, first + i)[0] for i in starts]
+        return joined([self._records(file, batch.slice(i, step), group, first + i) for i in starts])
+
+
+@functools.lru_cache(maxsize=256)
+def _is_number(kind: Any) -> bool:
+    types = require("pyarrow").types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _values(column: Any) -> Any:
+    whole = _is_number(column.type) and not column.null_count
+    return column.to_numpy(zero_copy_only=False) if whole else column.to_pylist()
+
+
+def _rows(batch: Any) -> Items:
+    if not batch.num_columns:
+        return [{} for _ in range(len(batch))]
+    return Rows(tuple(batch.schema.names), list(map(_values, batch.columns)))
 
 
 def _batches(batch: Any, size: int) -> list[dict[str, Any]]:
-    types = require("pyarrow").types
     starts = range(0, len(batch), size)
     batches: list[dict[str, Any]] = [{} for _ in starts]
     for name, column in zip(batch.schema.names, batch.columns):
-        kind = column.type
-        numbers = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-        whole = numbers and not column.null_count
-        values = column.to_numpy(zero_copy_only=False) if whole else column.to_pylist()
+        values = _values(column)
         for each, start in zip(batches, starts):
             part = values[start : start + size]
-            if numbers and not whole and None not in part:
+            if column.null_count and _is_number(column.type) and None not in part:
                 part = column.slice(start, size).to_numpy(zero_copy_only=False)
             each[name] = part.copy()
     return batches
@@ -151,6 +166,7 @@ def _bad_row(file: File, group: int, row: int, problem: str) -> Failure:
     return bad_record(file, f"row group {group}, row {row}", problem)
 
 
+@functools.cache
 def _corruption() -> tuple[type[Exception], ...]:
     """Storage errors are ServiceError by now, so an OSError is pyarrow's word for bad data."""
     arrow = require("pyarrow")

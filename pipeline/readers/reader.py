@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from feedline.pipeline import rows
 from feedline.pipeline.chunk import Chunk, Positions, as_array
 from feedline.pipeline.context import Context
 from feedline.pipeline.op import Described, Json, Node, Op
@@ -17,6 +18,7 @@ from feedline.pipeline.ops.shuffle import Shuffle
 from feedline.pipeline.ops.sources import Source
 from feedline.pipeline.readers.format import Blocks, Format, Piece
 from feedline.pipeline.readers.store import File
+from feedline.pipeline.rows import Items
 from feedline.pipeline.stream import Stream
 
 MIN_PIECE_BYTES = 32 << 10
@@ -118,7 +120,7 @@ class _Reading(Stream):
         self._op = op
         self._from: Json = None
         self._first = self._next = 0
-        self._block: list[Any] = []
+        self._block: Items = []
         self._blocks: Blocks | None = None
 
     def read(self, count: int) -> Chunk | None:
@@ -128,15 +130,17 @@ class _Reading(Stream):
             self._blocks = self._op.format.blocks(
                 self._op.piece, self._from, lambda: runtime.check()
             )
-        while self._next >= self._first + len(self._block):
-            block = next(self._blocks, None)
-            if block is None:
-                return None
-            self._first += len(self._block)
-            self._from, self._block = block
-        records = self._block[self._next - self._first :]  # All of it, as the work is done.
-        self._next += len(records)
-        return Chunk.from_source(0, range(self._next - len(records), self._next), records)
+        start, parts = self._next, list[Items]()
+        while self._next - start < count:
+            if self._next < self._first + len(self._block):
+                parts.append(self._block[self._next - self._first :])  # The work is done for all.
+                self._next += len(parts[-1])
+            elif block := next(self._blocks, None):
+                self._first += len(self._block)
+                self._from, self._block = block
+            else:
+                break
+        return Chunk.from_source(0, range(start, self._next), rows.joined(parts)) if parts else None
 
     def snapshot(self) -> Json:
         return [self._from, self._first, self._next]

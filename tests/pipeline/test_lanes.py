@@ -37,6 +37,14 @@ def test_the_order_is_round_robin_over_the_lanes_that_have_not_ended(blocks, blo
     )
     assert order.total == len(expected)
     assert list(zip(*order.locate(np.arange(order.total)))) == expected
+    for step in range(1, 5):
+        positions = range(step - 1, order.total // step * 2 if step > 2 else order.total, step)
+        found = {
+            int(place): (lane, int(inner))
+            for lane, part in enumerate(order.split(positions))
+            for inner, place in zip(*part, strict=True)
+        }
+        assert found == dict(enumerate(expected[p] for p in positions))
     for position in range(order.total + 1):
         counts = Counter(lane for lane, _ in expected[:position])
         assert order.counts(position) == [counts[lane] for lane in range(len(blocks) + 1)]

@@ -51,6 +51,7 @@ def test_the_status_names_the_slow_function_and_asks_for_more_executors(small_ad
     for seen in stats, shown:
         assert seen["slowest_op"] == "map(resize)" and seen["wanted_executors"] > 1
         assert seen["elements_per_second"] > 0 and seen["wait_share"] > 0
+    assert shown["ops"][2]["name"].startswith("filter(lambda at test_statistics.py:")
     assert shown["consumers"][0]["elements"] == shown["elements"] > 0
 
 

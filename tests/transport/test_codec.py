@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from feedline.pipeline.chunk import Failure
+from feedline.pipeline.rows import Rows, as_list
 from feedline.transport import codec
 from feedline.transport.arena import ARENA_BYTES, AVAILABLE, Arena
 from feedline.transport.exceptions import StandInError
@@ -17,7 +18,7 @@ Pair = collections.namedtuple("Pair", "a b")
 
 def round_trip(elements):
     envelope, buffers = codec.encode(elements)
-    return codec.decode(envelope, [buffer.contiguous().copy() for buffer in buffers])
+    return as_list(codec.decode(envelope, [buffer.contiguous().copy() for buffer in buffers])[:])
 
 
 def read_only(array):
@@ -133,3 +134,22 @@ def test_an_arena_reuses_its_lowest_pages_and_refuses_what_does_not_fit():
     assert arena.allocate([third]) == [0]
     arena.free([0, third])
     assert arena.allocate([ARENA_BYTES]) == [0]
+
+
+@pytest.mark.parametrize(
+    "odd", [None, "\ud800\0", np.float64(2), Pair(1, 2), bytearray(2)], ids=ascii
+)
+def test_many_small_elements_keep_their_types_in_any_slice(odd):
+    elements = [{"i": i, "text": str(i)} for i in range(1000)] + [odd]
+    envelope, buffers = codec.encode(elements)
+    decoded = codec.decode(envelope, [buffer.contiguous() for buffer in buffers])
+    for start, stop in (0, 1), (100, 700), (256, 384), (5, 5), (990, 1001):
+        assert decoded[start:stop] == elements[start:stop]
+    assert len(decoded) == 1001 and type(decoded[1000:][0]) is type(odd)
+
+
+def test_rows_travel_by_column():
+    rows = Rows(("n", "text"), [np.arange(500, dtype=np.uint16), list(map(str, range(500)))])
+    found = round_trip(rows[::2])
+    assert found == [{"n": i, "text": str(i)} for i in range(0, 500, 2)]
+    assert type(found[0]["n"]) is int
