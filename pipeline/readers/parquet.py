@@ -111,13 +111,14 @@ class Parquet(Format):
         size = max(1, min(_BATCH_ROWS, fitting) // step) * step
         columns = self.columns and list(self.columns)
         index = skipped
+        corruption = _corruption()  # Now, as this may be closed while the interpreter exits.
         try:
             batches = parquet.iter_batches(size, [group], columns, use_threads=False)
             for batch in islice(batches, skipped, None):
                 chosen = batch.select(columns) if columns else batch
                 yield [group, index], self._records(file, chosen, group, index * size)
                 index += 1
-        except _corruption() as error:
+        except corruption as error:
             problem = f"the rest of the row group is corrupt ({str(error).strip()})"
             yield [group, index], [_bad_row(file, group, index * size, problem)]
 
@@ -166,7 +167,6 @@ def _bad_row(file: File, group: int, row: int, problem: str) -> Failure:
     return bad_record(file, f"row group {group}, row {row}", problem)
 
 
-@functools.cache
 def _corruption() -> tuple[type[Exception], ...]:
     """Storage errors are ServiceError by now, so an OSError is pyarrow's word for bad data."""
     arrow = require("pyarrow")
