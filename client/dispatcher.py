@@ -30,7 +30,7 @@ class Dispatcher:
     @property
     def stub(self) -> Any:
         if self._channel is None:
-            self._channel = channels.connect(self.address, self.key)
+            self._channel = channels.connect_to_dispatcher(self.address, self.key)
             self._stub = channels.dispatcher_stub(self._channel)
         return self._stub
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from feedline.client.options import Options
 from feedline.client.service import Delivery, Ticket
 from feedline.protos.dispatcher_pb2 import ExecutorInfo
 from feedline.protos.executor_pb2 import Open, Reply, Request, RestartPoint
-from feedline.transport import addresses, channels, executor_rpc
+from feedline.transport import addresses, background, channels, executor_rpc
 from feedline.transport.carriers import Receiver
 from feedline.transport.credentials import Key
 
@@ -29,17 +30,7 @@ class _Refused(Exception):
 
 
 class Link:
-    """Calls `changed` with the tickets that it lost whenever it may take more or less work."""
-
-    def __init__(
-        self,
-        executor: ExecutorInfo,
-        key: Key,
-        options: Options,
-        opening: Callable[[], Open],
-        changed: Callable[[list[Ticket]], None],
-        points: Points,
-    ) -> None:
+    def __init__(self, executor: ExecutorInfo, key: Key, options: Options, points: Points) -> None:
         self.executor = executor
         self.local = executor.host == addresses.this_host()
         self.ready = False
@@ -53,28 +44,44 @@ class Link:
         self.last_serial = -1
         self._key = key
         self._options = options
-        self._opening = opening
-        self._changed = changed
         self._points = points
         self._outbox: asyncio.Queue[Ticket] = asyncio.Queue()
-        self.running = asyncio.create_task(self._run())
+        self._running: asyncio.Task[None] | None = None
+
+    @property
+    def failing(self) -> bool:
+        return bool(self.problem or self.refusal)
+
+    def start(
+        self, opening: Open, changed: Callable[[list[Ticket]], None], answered: Callable[[], None]
+    ) -> asyncio.Task[None]:
+        """When it becomes ready or fails, it calls `changed` with the tickets that it lost."""
+        self._running = background.spawn(self._run(opening, changed, answered))
+        return self._running
+
+    def stop(self) -> None:
+        if self._running is not None:
+            self._running.cancel()
 
     def send(self, ticket: Ticket) -> None:
         self.tickets.append(ticket)
         self.last_serial = ticket.serial
         self._outbox.put_nowait(ticket)
 
-    async def _run(self) -> None:
+    async def _run(
+        self, opening: Open, changed: Callable[[list[Ticket]], None], answered: Callable[[], None]
+    ) -> None:
         async with channels.connect(self.executor.address, self._key) as channel:
             while not self.refusal:
-                call, receiver = (
-                    executor_rpc.call_read(channel),
-                    Receiver(self._options.compression or ""),
-                )
-                call.add_done_callback(lambda _, receiver=receiver: receiver.interrupt())
+                call, known = executor_rpc.call_read(channel), self.problem
+                receiver = Receiver(self._options.compression or "")
+                # The call's own `add_done_callback` would put it in a cycle, with its socket.
+                ended = asyncio.create_task(call.code())
+                ended.add_done_callback(lambda _, each=receiver: each.interrupt())  # type: ignore[misc]
                 try:
-                    await self._open(call, receiver)
-                    await self._serve(call, receiver)
+                    await self._open(call, receiver, opening)
+                    changed([])
+                    await self._serve(call, receiver, answered)
                 except _Refused as refusal:
                     self.refusal = str(refusal)
                 except Exception as error:  # Whatever it was, the reads must go elsewhere.
@@ -82,13 +89,15 @@ class Link:
                 finally:
                     call.cancel()
                     receiver.close()
+                    news = self.ready or self.refusal or not known
                     lost, self.ready = list(self.tickets), False
                     self.tickets, self._outbox = deque(), asyncio.Queue()
-                    self._changed(lost)
+                    if news:
+                        changed(lost)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _open(self, call: Any, receiver: Receiver) -> None:
-        request, wanted = self._opening(), self._options.data_transfer_protocol
+    async def _open(self, call: Any, receiver: Receiver, opening: Open) -> None:
+        request, wanted = copy.copy(opening), self._options.data_transfer_protocol
         # Equal host names prove nothing, and containers differ: connecting is the test.
         request.carrier = "shm" if wanted == "auto" else wanted
         await call.write(Request(open=request))
@@ -109,20 +118,19 @@ class Link:
             )
         self.ready, self.problem, self.carrier = True, "", receiver.carrier
         self.local |= receiver.carrier == "shm"
-        self._changed([])
 
-    async def _serve(self, call: Any, receiver: Receiver) -> None:
+    async def _serve(self, call: Any, receiver: Receiver, answered: Callable[[], None]) -> None:
         async def write() -> None:
             with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
                 while True:
                     read = (await self._outbox.get()).read
                     await call.write(Request(read=read, freed=receiver.freed()))
 
-        writing = asyncio.create_task(write())
+        writing = background.spawn(write())
         try:
             while True:
                 await self._deliver(functools.partial(executor_rpc.next_message, call), receiver)
-                self._changed([])
+                answered()
         finally:
             writing.cancel()
 

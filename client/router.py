@@ -10,11 +10,12 @@ from concurrent.futures import InvalidStateError
 from feedline.client.flow import READ_SECONDS
 from feedline.client.link import Link, Points
 from feedline.client.options import Options
+from feedline.client.roster import Roster
 from feedline.client.service import Ticket
-from feedline.pipeline import keys
 from feedline.pipeline.errors import ServiceError
-from feedline.protos.dispatcher_pb2 import ExecutorInfo, Refresh
+from feedline.protos.dispatcher_pb2 import Refresh
 from feedline.protos.executor_pb2 import Open, Read
+from feedline.transport import addresses, background, channels
 from feedline.transport.credentials import Key
 
 _log = logging.getLogger("feedline")
@@ -24,6 +25,7 @@ _OWNED = (64, 3 * READ_SECONDS)
 """The most reads, and seconds of work, to give an executor. The rest wait here, where reads that
 were lost can overtake them, and reads that have no owner can go to whoever is free first."""
 _KEPT_POINTS = 8
+_MANY_LINKS = 128
 _CRASH_PAUSE_SECONDS = 0.3
 """Time for the news of which record crashed to arrive, before it can crash one more."""
 
@@ -31,12 +33,15 @@ _CRASH_PAUSE_SECONDS = 0.3
 class Router:
     def __init__(self, key: Key, options: Options, opening: Open) -> None:
         self.links: dict[str, Link] = {}
-        """Of the executors that the job may use. Replaced, not changed: other threads read it."""
-        self.tasks: list[str] = []
+        """Of the executors that it needs. Replaced, not changed: other threads read it."""
+        self._roster = Roster()
+        self._choosing: asyncio.Handle | None = None
         self._key = key
         self._options = options
         self._opening = opening
+        self._host = addresses.this_host() if options.target_workers == "auto" else None
         self._leaving: set[Link] = set()
+        self._running: set[asyncio.Task[None]] = set()
         self._pending: list[Ticket] = []
         self._crashing: set[int] = set()
         self._points: Points = defaultdict(lambda: deque(maxlen=_KEPT_POINTS))
@@ -45,27 +50,52 @@ class Router:
         self._refusals: set[str] = set()
         self._error: BaseException | None = None
 
-    def refresh(self, refresh: Refresh) -> None:
+    def refresh(self, refresh: Refresh, roster: Roster) -> None:
         if self._error is not None:
             return
         opening = self._opening
         opening.job, opening.dataset, opening.digest = refresh.job, refresh.dataset, refresh.digest
         opening.lanes = refresh.lanes
         self._crashing.update(refresh.crashing)  # Kept, also if the dispatcher forgets.
-        names = [executor.id for executor in refresh.executors]
         # A dispatcher that has just restarted knows of no workers yet.
-        if names or not any(link.ready for link in self.links.values()):
-            old = self.links
-            self.links = {
-                each.id: old.get(each.id) or self._link(each) for each in refresh.executors
-            }
+        trusted = roster.executors or not any(link.ready for link in self.links.values())
+        if trusted and roster is not self._roster:
+            self._roster = roster
+            self._choose()
+
+    def _choose(self) -> None:
+        """Connects to the executors that are needed now, and lets the others go."""
+        self._choosing = None
+        if self._error is None:
+            old, names = self.links, self._roster.wanted(self.links, self._host)
+            if len(names) > _MANY_LINKS:
+                channels.allow_many_sockets()
+            self.links = {name: old.get(name) or self._link(name) for name in names}
             self._leaving.update(link for name, link in old.items() if name not in self.links)
-            self.tasks = [[*names, ""][index] for index in refresh.tasks]
         self._dispatch()
 
-    def _link(self, executor: ExecutorInfo) -> Link:
-        opening = lambda: Open.FromString(self._opening.SerializeToString())  # noqa: E731
-        return Link(executor, self._key, self._options, opening, self._changed, self._points)
+    def _link(self, name: str) -> Link:
+        link = Link(self._roster.executors[name], self._key, self._options, self._points)
+        running = link.start(self._opening, self._changed, self._dispatch)
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
+        return link
+
+    def width(self) -> int:
+        return self._roster.width(self._host)
+
+    def stripes(self) -> list[int]:
+        """For each task, a number that the tasks of one executor share."""
+        numbers: dict[str, int] = {}
+        return [
+            numbers.setdefault(name, task) if name in self._roster.executors else task
+            for task, name in enumerate(self._roster.tasks)
+        ]
+
+    def costs(self) -> dict[str, float]:
+        """They serve to place tasks."""
+        links = self.links.items() if self._roster.tasks else ()
+        return {name: link.cost for name, link in links if link.cost}
 
     def submit(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
@@ -81,7 +111,8 @@ class Router:
             self._pending = sorted(self._pending + lost, key=lambda ticket: ticket.serial)
         if self._pause is None and any(ticket.losses > 1 for ticket in lost):
             self._pause = asyncio.get_running_loop().call_later(_CRASH_PAUSE_SECONDS, self._resume)
-        self._dispatch()
+        # Once for all the links that change together.
+        self._choosing = self._choosing or asyncio.get_running_loop().call_soon(self._choose)
 
     def _resume(self) -> None:
         self._pause = None
@@ -90,7 +121,7 @@ class Router:
     def _dispatch(self) -> None:
         for idle in [link for link in self._leaving if not link.tickets]:
             self._leaving.remove(idle)
-            idle.running.cancel()
+            idle.stop()
         if error := self._error or self._refused():
             _fail(self._pending, error)
             self._pending = []
@@ -107,7 +138,7 @@ class Router:
             if ticket.future.cancelled():
                 continue
             link = None
-            if room > 0 and ticket.task is not None:
+            if room > 0 and ticket.task is not None and ticket.task < len(self._roster.tasks):
                 link = self._owner(ticket.task)
                 if link and (link in busy or not _has_room(link, _OWNED)):
                     busy.add(link)
@@ -131,16 +162,12 @@ class Router:
                 read.restart_point.CopyFrom(point)
 
     def _owner(self, task: int) -> Link | None:
-        """The task's own executor, or else the one that every consumer would pick instead."""
-        link = self.links.get(self.tasks[task]) if task < len(self.tasks) else None
-        if link is None or link.problem or link.refusal:
-            others = (each for each in self.links.values() if not (each.problem or each.refusal))
-            link = max(others, key=lambda each: keys.derive(each.executor.id, task), default=None)
+        link = self.links.get(self._roster.owner(task, self.links) or "")
         return link if link and link.ready else None
 
     def _least_busy(self, ready: list[Link]) -> Link | None:
         free = [link for link in ready if _has_room(link, _UNOWNED)]
-        near = self._options.target_workers == "auto"
+        near = self._host is not None
         # Among idle ones, the longest idle; and under "auto" this host's before all others.
         return min(
             free,
@@ -151,7 +178,7 @@ class Router:
     def _refused(self) -> ServiceError | None:
         """One worker that cannot run the job does not end it while others can."""
         refusals = [link.refusal for link in self.links.values() if link.refusal]
-        if refusals and len(refusals) == len(self.links):
+        if refusals and len(refusals) == len(self._roster.executors):
             return ServiceError(refusals[0])
         if refusals and any(link.ready for link in self.links.values()):
             for refusal in set(refusals) - self._refusals:
@@ -161,10 +188,7 @@ class Router:
 
     async def close(self, error: BaseException) -> None:
         self._error = error
-        links = [*self.links.values(), *self._leaving]
-        for link in links:
-            link.running.cancel()
-        await asyncio.gather(*(link.running for link in links), return_exceptions=True)
+        await background.end(list(self._running))
         self._dispatch()
 
 

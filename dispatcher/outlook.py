@@ -1,8 +1,9 @@
 """What holds a job back, and how many executors would end its trainers' waiting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from feedline.dispatcher.records import Job
 from feedline.protos.usage_pb2 import Outlook, Usage
 
 WAITING = 0.05
@@ -11,6 +12,14 @@ MAX_WANTED = 100_000
 _HEADROOM = 1.05
 _BUSY = 0.6
 """Executors that work less than this share of the time are not what a trainer waits for."""
+
+
+def assess(jobs: Collection[Job]) -> None:
+    usages = [[each.usage for each in job.consumers.values() if each.connections] for job in jobs]
+    loads = list(map(load_of, usages))
+    busy = sum(loads)
+    for job, used, load in zip(jobs, usages, loads):
+        job.outlook = outlook(used, None if job.indexed else job.lanes, job.executors, busy - load)
 
 
 def load_of(usages: Sequence[Usage]) -> float:

@@ -1,19 +1,34 @@
 """What the dispatcher knows. The journal keeps every field that is not marked as volatile."""
 
 import dataclasses
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline.protos.dispatcher_pb2 import PassReport, WorkerReport
+from feedline.dispatcher.roster import Listing, Target
+from feedline.protos.dispatcher_pb2 import JoinRequest, PassReport
 from feedline.protos.usage_pb2 import Outlook, Usage
 
 Spans = list[list[int]]
 """Pairs of start and stop."""
+Mark = tuple[str, str, int, int]
+"""Something that a rank did: its trainer, "read" or "left", and the pass's epoch and start."""
 
 
 def volatile(**default: Any) -> Any:
     """A field that workers and consumers report again after a restart."""
     return field(init=False, compare=False, **default)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """What a job's consumers with one target are told."""
+
+    listing: Listing
+    tasks: list[str]
+    seats: dict[str, int] | None
+    """For each consumer, which part of the executors is its own. None where its index says so."""
 
 
 @dataclass
@@ -48,16 +63,38 @@ class Job:
     queues: dict[int, "Queue"] = volatile(default_factory=dict)
     tasks: list[str] = volatile(default_factory=list)
     costs: dict[str, float] = volatile(default_factory=dict)
-    seats: set[tuple[str, int]] = volatile(default_factory=set)
-    """Every trainer and index that has joined."""
+    views: dict[Target, View] = volatile(default_factory=dict)
+    ranks: Counter[tuple[str, int]] = volatile(default_factory=Counter)
+    """For every trainer and index that has joined, how many consumers have it now."""
+    twins: int = volatile(default=0)
+    """How many ranks have the index of an earlier one."""
+    witnesses: dict[Mark, "Consumer"] = volatile(default_factory=dict)
+    """For each mark, the rank that others are most likely to be at odds with."""
+    starters: dict[str, "Consumer"] = volatile(default_factory=dict)
+    """For each trainer, an original rank that has begun to read."""
+    slowdown: float = volatile(default=1.0)
+    """How many times less often than usual its consumers report and are refreshed."""
     error: str = volatile(default="")
     empty_since: float = volatile(default=0.0)
     placed_at: float = volatile(default=0.0)
+    settled_at: float = volatile(default=-math.inf)
     departed: Usage = volatile(default_factory=Usage)
     """The totals of the consumers that have left."""
     outlook: Outlook = volatile(default_factory=Outlook)
     executors: int = volatile(default=0)
     """How many it may use."""
+
+    def add(self, consumer: "Consumer") -> None:
+        self.consumers[consumer.id] = consumer
+        if self.mode == "ranks" or consumer.count > 1:
+            self.twins += self.mode == "ranks" and self.ranks[consumer.rank] > 0
+            self.ranks[consumer.rank] += 1
+
+    def remove(self, consumer: "Consumer") -> None:
+        del self.consumers[consumer.id]
+        if consumer.rank in self.ranks:
+            self.ranks[consumer.rank] -= 1
+            self.twins -= self.mode == "ranks" and self.ranks[consumer.rank] > 0
 
 
 @dataclass
@@ -87,6 +124,20 @@ class Consumer:
     passes: list[PassReport] = volatile(default_factory=list)
     usage: Usage = volatile(default_factory=Usage)
     first_pass: tuple[int, int] | None = volatile(default=None)
+    marks: dict[Mark, int] = volatile(default_factory=dict)
+    """With the steps that it had taken."""
+
+    @property
+    def rank(self) -> tuple[str, int]:
+        return self.trainer, self.index
+
+    @property
+    def target(self) -> Target:
+        return target_of(self)
+
+
+def target_of(consumer: Consumer | JoinRequest) -> Target:
+    return Target(tuple(consumer.tags), consumer.host if consumer.local_only else None)
 
 
 @dataclass
@@ -99,12 +150,6 @@ class Queue:
     next: int = 0
     end: int | None = None
     returned: Spans = field(default_factory=list)
-
-
-@dataclass
-class Worker:
-    report: WorkerReport
-    connection: int
 
 
 Record = Dataset | Job | Consumer | Queue

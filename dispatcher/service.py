@@ -14,18 +14,20 @@ from typing import Any, TypeVar
 import grpc
 import xxhash
 
+from feedline.dispatcher import schedule
 from feedline.dispatcher.journal import Journal
-from feedline.dispatcher.records import Dataset, NotYet, Refusal, Unknown
+from feedline.dispatcher.records import Consumer, Dataset, NotYet, Refusal, Unknown
 from feedline.dispatcher.state import State
 from feedline.dispatcher.status import status_of
 from feedline.protos import dispatcher_pb2 as pb
-from feedline.transport import channels
+from feedline.transport import background, channels
 from feedline.transport.limits import MAX_DATASET_BYTES
 
 _log = logging.getLogger("feedline.dispatcher")
 _TICK_SECONDS = 0.5
 _GATHER_SECONDS = 0.02
 """Workers come and go in bursts, and each burst should cost one refresh."""
+_CONSUMERS_PER_COMMIT_MS = 50
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
@@ -60,9 +62,7 @@ class Service:
         """Expires what is overdue and pushes task changes, until it is cancelled."""
         ticked = time.monotonic()
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_TICK_SECONDS):
-                    await self._changed.wait()
+            await background.set_within(self._changed, _TICK_SECONDS)
             self._changed.clear()
             now = time.monotonic()
             if now - ticked > 4 * _TICK_SECONDS:
@@ -76,11 +76,22 @@ class Service:
             self._settle()
             await asyncio.sleep(_GATHER_SECONDS)
 
-    def _settle(self) -> None:
-        for job in self.state.settle(time.monotonic()):
+    def _settle(self, newcomer: Consumer | None = None) -> None:
+        for job in self.state.settle(time.monotonic(), newcomer):
             for consumer in job.consumers:
                 for wakeup in self._wakeups.get(consumer, ()):
                     wakeup.set()
+        self._note_changes()
+
+    def _note_changes(self) -> None:
+        if self.state.schedule.changed:
+            self._changed.set()
+
+    async def _commit_together(self) -> None:
+        """Among many consumers, each waits a moment so that one disk flush serves several."""
+        if milliseconds := len(self.state.consumers) // _CONSUMERS_PER_COMMIT_MS:
+            await asyncio.sleep(milliseconds / 1000)
+        self._commit()
 
     def _commit(self) -> None:
         if not self.state.unsaved:
@@ -158,16 +169,16 @@ class Service:
         self._wakeups.setdefault(consumer.id, set()).add(wakeup)
         try:
             if not request.job:  # A rank that comes back needs no promise kept.
-                self._commit()
-            self._settle()
-            first = True
+                await self._commit_together()
+            known = schedule.NOTHING
             while consumer.id in self.state.consumers:
+                if known is schedule.NOTHING:
+                    self._settle(consumer)
                 wakeup.clear()
-                await context.write(self.state.refresh(consumer, first=first))
-                first = False
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(max(request.refresh_ms, 10) / 1000):
-                        await wakeup.wait()
+                refresh, known = self.state.refresh(consumer, known)
+                least = max(schedule.gathering(self.state.jobs[consumer.job]), 0.01)
+                await context.write(refresh)
+                await background.set_within(wakeup, max(request.refresh_ms / 1000, least))
         finally:
             self._wakeups[consumer.id].remove(wakeup)
             if not self._wakeups[consumer.id]:
@@ -175,22 +186,23 @@ class Service:
             self.state.disconnect(consumer, time.monotonic())
 
     @_refusing
-    async def Report(self, report: pb.ConsumerReport, context: Any) -> pb.Verdict:
-        verdict = self.state.report(report, time.monotonic())
-        if self.state.changed:
-            self._changed.set()
-        return verdict
+    async def Report(self, reports: AsyncIterator[pb.ConsumerReport], context: Any) -> None:
+        async for report in reports:
+            verdict = self.state.report(report, time.monotonic())
+            self._note_changes()
+            await context.write(verdict)
 
     @_refusing
     async def Claim(self, request: pb.ClaimRequest, context: Any) -> pb.ClaimReply:
         spans = self.state.claim(request)
-        self._commit()
+        await self._commit_together()
         return pb.ClaimReply(spans=[pb.Span(start=start, stop=stop) for start, stop in spans])
 
     @_refusing
     async def Leave(self, report: pb.ConsumerReport, context: Any) -> pb.Empty:
         self.state.leave(report.consumer, time.monotonic(), report.usage)
-        self._commit()
+        self._note_changes()
+        await self._commit_together()
         return pb.Empty()
 
     async def Status(self, request: pb.Empty, context: Any) -> pb.StatusReply:

@@ -1,10 +1,9 @@
 """The dispatcher's state machine. It does no I/O, and is told the time."""
 
 import uuid
-from collections import Counter
 from collections.abc import Iterable
 
-from feedline.dispatcher import agreement, claims, outlook, placement
+from feedline.dispatcher import agreement, claims, lockstep, outlook, schedule
 from feedline.dispatcher.records import (
     Consumer,
     Dataset,
@@ -15,13 +14,15 @@ from feedline.dispatcher.records import (
     Refusal,
     Spans,
     Unknown,
-    Worker,
+    View,
     key_of,
+    target_of,
 )
+from feedline.dispatcher.roster import Roster
 from feedline.protos import dispatcher_pb2 as pb
 from feedline.protos.usage_pb2 import Usage
 from feedline.transport import usage
-from feedline.transport.limits import MAX_LANES, MAX_NAME, MAX_RANKS
+from feedline.transport.limits import MAX_LANES, MAX_NAME
 
 RECONNECT_SECONDS = 2.0
 """How long a job whose consumers have all lost their connections keeps its name."""
@@ -29,8 +30,6 @@ CONSUMER_TIMEOUT = 10.0
 ABANDONED_QUEUE_SECONDS = 600.0
 UNUSED_DATASET_SECONDS = 30.0
 UNUSED_REGISTERED_SECONDS = 30 * 86400.0
-REBALANCE_SECONDS = 1.0
-STRIPES = 64
 KEPT_QUEUES = 1024
 CRASHES_TO_FAIL = 2
 """Counted in careful reads, which follow a first crash: three in all."""
@@ -38,15 +37,15 @@ MAX_CONSUMERS = 100_000
 
 
 class State:
-    """After each event, the shell journals `unsaved` and refreshes the consumers of `changed`."""
+    """After each event, the shell journals `unsaved` and refreshes the jobs that `settle`."""
 
     def __init__(self, records: Iterable[Record] = (), now: float = 0) -> None:
         self.datasets: dict[str, Dataset] = {}
         self.jobs: dict[str, Job] = {}
         self.consumers: dict[str, Consumer] = {}
-        self.workers: dict[str, Worker] = {}
+        self.roster = Roster()
+        self.schedule = schedule.Schedule(self.roster)
         self.unsaved: dict[tuple[str, str], Record | None] = {}
-        self.changed: set[str] = set()
         for record in sorted(records, key=lambda record: not isinstance(record, Job)):
             if isinstance(record, Dataset):
                 self.datasets[record.id], record.used_at = record, now
@@ -55,8 +54,8 @@ class State:
             elif isinstance(record, Queue):
                 self.jobs[record.job].queues[record.epoch] = record
             else:
-                self.consumers[record.id] = self.jobs[record.job].consumers[record.id] = record
-                self.jobs[record.job].seats.add((record.trainer, record.index))
+                self.consumers[record.id] = record
+                self.jobs[record.job].add(record)
                 record.awaited_until = record.expires_at = now + CONSUMER_TIMEOUT
 
     def _save(self, *records: Record) -> None:
@@ -96,29 +95,18 @@ class State:
     # Workers
 
     def attend(self, report: pb.WorkerReport, connection: int) -> None:
-        self.workers[report.id] = Worker(report, connection)
+        self.roster.attend(report, connection)
         for crash in report.crashes:
             job = self.jobs.get(crash.job)
             if job and crash.executor not in job.crashes.setdefault(str(crash.call), []):
                 job.crashes[str(crash.call)].append(crash.executor)
                 self._save(job)
-        self.changed.update(self.jobs)
+                self.schedule.touch(job, urgent=True)  # Before the record crashes any more.
+        self.schedule.changed.update(self.jobs)
 
     def depart(self, worker_id: str, connection: int) -> None:
-        """A connection that has been replaced may be found dead long after."""
-        if worker_id in self.workers and self.workers[worker_id].connection == connection:
-            del self.workers[worker_id]
-            self.changed.update(self.jobs)
-
-    def executors_for(self, consumer: Consumer | pb.JoinRequest) -> list[pb.ExecutorInfo]:
-        reports = (worker.report for worker in self.workers.values())
-        return [
-            executor
-            for report in reports
-            if set(consumer.tags) <= set(report.tags)
-            and (report.host == consumer.host or not consumer.local_only)
-            for executor in report.executors
-        ]
+        if self.roster.depart(worker_id, connection):
+            self.schedule.changed.update(self.jobs)
 
     # Consumers
 
@@ -130,7 +118,7 @@ class State:
         return consumer
 
     def _admit(self, request: pb.JoinRequest, now: float) -> Consumer:
-        _check_bounds(request)
+        agreement.check_bounds(request)
         if len(self.consumers) >= MAX_CONSUMERS:
             raise Refusal(f"The dispatcher has its limit of {MAX_CONSUMERS} consumers.")
         job = self.jobs.get(request.job)
@@ -152,15 +140,11 @@ class State:
             list(request.tags),
             request.local_only,
         )
-        seat = (request.trainer, request.index)
-        consumer.original = seat not in job.seats and not request.job
-        if job.mode == "ranks" or consumer.count > 1:
-            job.seats.add(seat)
-        self.consumers[consumer.id] = job.consumers[consumer.id] = consumer
+        consumer.original = consumer.rank not in job.ranks and not request.job
+        self.consumers[consumer.id] = consumer
+        job.add(consumer)
         self._save(consumer)
-        first = len(job.consumers) == 1
-        if first or self._task_count(job) != len(job.tasks) or _is_picky(consumer):
-            self.changed.add(job.id)
+        self.schedule.note_coming_or_going(job, consumer)
         return consumer
 
     def _live_job(self, name: str, now: float) -> Job | None:
@@ -178,7 +162,7 @@ class State:
     def _create_job(self, request: pb.JoinRequest) -> Job:
         spec = request.spec
         self.dataset(spec.dataset)
-        lanes = spec.lanes or min(len(self.executors_for(request)), MAX_LANES)
+        lanes = spec.lanes or min(len(self.roster.listing(target_of(request)).executors), MAX_LANES)
         if not lanes:
             raise NotYet('processing_mode="off" runs a copy on each worker, and none has joined')
         if earlier := self._named(spec.name):
@@ -217,7 +201,10 @@ class State:
 
     def _remove(self, consumer: Consumer, now: float) -> Job:
         job = self.jobs[consumer.job]
-        del self.consumers[consumer.id], job.consumers[consumer.id]
+        del self.consumers[consumer.id]
+        job.remove(consumer)
+        lockstep.forget(job, consumer)
+        self.schedule.note_coming_or_going(job, consumer)
         self._erase(consumer)
         for epoch, spans in consumer.held.items():
             if queue := job.queues.get(int(epoch)):
@@ -229,6 +216,7 @@ class State:
 
     def _end(self, job: Job, now: float) -> None:
         del self.jobs[job.id]
+        self.schedule.drop(job)
         self._erase(job, *job.queues.values())
         self.datasets[job.dataset].used_at = now
 
@@ -240,24 +228,16 @@ class State:
     def report(self, report: pb.ConsumerReport, now: float) -> pb.Verdict:
         """The verdict has an error if the job's ranks have fallen out of step."""
         consumer, job = self._consumer(report.consumer)
-        before = (consumer.iterations, consumer.first_pass)
         consumer.iterations, consumer.passes = report.iterations, list(report.passes)
-        for first in filter(agreement.is_reading, consumer.passes):
-            consumer.first_pass = consumer.first_pass or (first.epoch, first.start)
-        job.costs.update(report.costs)
         consumer.usage = report.usage
+        job.costs.update(report.costs)
         if consumer.count > 1 and not job.error:
-            others = list(job.consumers.values())
-            if before == (consumer.iterations, consumer.first_pass) and consumer.passes:
-                # Within a pass, only a rank that is in another one can be at odds with this one.
-                epoch = consumer.passes[-1].epoch
-                others = [c for c in others if c.passes and c.passes[-1].epoch != epoch]
-            job.error = agreement.rank_conflict(consumer, others)
+            job.error = lockstep.conflict(job, consumer)
             if job.error:
-                self.changed.add(job.id)
-        if job.tasks and now >= job.placed_at + REBALANCE_SECONDS and self.place(job, now):
-            self.changed.add(job.id)
-        return pb.Verdict(error=job.error, outlook=job.outlook)
+                self.schedule.touch(job, urgent=True)
+        self.schedule.rebalance(job, now)
+        pause = schedule.REPORT_SECONDS * job.slowdown
+        return pb.Verdict(error=job.error, outlook=job.outlook, pause=pause)
 
     def claim(self, request: pb.ClaimRequest) -> Spans:
         consumer, job = self._consumer(request.consumer)
@@ -279,74 +259,43 @@ class State:
             self._save(job)
         return job.queues.setdefault(epoch, Queue(f"{job.id}/{epoch}", job.id, epoch))
 
-    # Tasks
+    # Refreshes
 
-    def _task_count(self, job: Job) -> int:
-        if not job.indexed:
-            return job.lanes + 1
-        seats = {(consumer.trainer, consumer.index) for consumer in job.consumers.values()}
-        twins = job.mode == "ranks" and len(seats) < len(job.consumers)
-        return STRIPES if twins or job.mode == "broadcast" else 0
+    def settle(self, now: float, newcomer: Consumer | None = None) -> list[Job]:
+        """Brings up to date the jobs whose turn it is, or else a `newcomer`'s if it must be."""
+        if newcomer is None:
+            jobs = self.schedule.due(now)
+        else:
+            job = self.jobs[newcomer.job]
+            jobs = [] if schedule.has_view(job, newcomer) else [job]
+        for job in jobs:
+            self.schedule.settle(job, now)
+        return jobs
 
-    def place(self, job: Job, now: float) -> bool:
-        """Gives every task an executor. Returns whether anything moved."""
-        targets = {(tuple(c.tags), c.local_only and c.host): c for c in job.consumers.values()}
-        usable = {e.id: None for consumer in targets.values() for e in self.executors_for(consumer)}
-        job.costs = {name: cost for name, cost in job.costs.items() if name in usable}
-        job.executors = len(usable)
-        count, before = self._task_count(job), job.tasks
-        loads = Counter(t for other in self.jobs.values() if other is not job for t in other.tasks)
-        # The closing lane does little, so it goes with the first lane and is not counted.
-        even = count - (not job.indexed)
-        tasks = placement.place((before + [""] * even)[:even], list(usable), job.costs, loads)
-        job.tasks, job.placed_at = (tasks + tasks)[:count], now
-        return job.tasks != before
-
-    def refresh(self, consumer: Consumer, *, first: bool = False) -> pb.Refresh:
+    def refresh(self, consumer: Consumer, known: View) -> tuple[pb.Refresh, View]:
+        """The news for a consumer that knows one view, and the view that it then has."""
         job = self.jobs[consumer.job]
-        executors = self.executors_for(consumer)
-        numbers = {executor.id: i for i, executor in enumerate(executors)}
-        refresh = pb.Refresh(
-            job=job.id,
-            dataset=job.dataset,
-            digest=self.datasets[job.dataset].digest,
-            lanes=job.lanes,
-            executors=executors,
-            tasks=[numbers.get(task, len(executors)) for task in job.tasks],
-            crashing=[
-                int(call) for call, dead in job.crashes.items() if len(dead) >= CRASHES_TO_FAIL
-            ],
-            error=job.error,
-            all_executors=sum(len(worker.report.executors) for worker in self.workers.values()),
+        view = job.views[consumer.target]
+        refresh = schedule.changes(consumer, view, known)
+        refresh.job, refresh.lanes, refresh.error = job.id, job.lanes, job.error
+        refresh.dataset, refresh.digest = job.dataset, self.datasets[job.dataset].digest
+        refresh.all_executors = self.roster.executors
+        refresh.crashing.extend(
+            int(call) for call, dead in job.crashes.items() if len(dead) >= CRASHES_TO_FAIL
         )
-        if first and job.mode == "broadcast":
+        if known is schedule.NOTHING and job.mode == "broadcast":
             others = (c for c in job.consumers.values() if c.trainer != consumer.trainer)
             passes = [other.passes[-1] for other in others if other.passes and other.connections]
             if passes:
                 refresh.furthest.CopyFrom(max(passes, key=lambda p: (p.epoch, p.position)))
-        return refresh
-
-    def settle(self, now: float) -> list[Job]:
-        """Places the tasks of the jobs that have changed, and returns those jobs."""
-        jobs = [self.jobs[name] for name in self.changed if name in self.jobs]
-        self.changed.clear()
-        for job in jobs:
-            self.place(job, now)
-        return jobs
-
-    def assess(self) -> None:
-        """Brings every job's outlook up to date."""
-        usages = {
-            job.id: [each.usage for each in job.consumers.values() if each.connections]
-            for job in self.jobs.values()
-        }
-        loads = {name: outlook.load_of(each) for name, each in usages.items()}
-        busy = sum(loads.values())
-        for job in self.jobs.values():
-            lanes, others = None if job.indexed else job.lanes, busy - loads[job.id]
-            job.outlook = outlook.outlook(usages[job.id], lanes, job.executors, others)
+        return refresh, view
 
     # Time
+
+    def assess(self) -> None:
+        """Brings every job's pace and outlook up to date."""
+        schedule.pace(self.jobs.values())
+        outlook.assess(self.jobs.values())
 
     def expire(self, now: float) -> None:
         for consumer in list(self.consumers.values()):
@@ -368,18 +317,3 @@ class State:
         for consumer in self.consumers.values():
             consumer.awaited_until += seconds
             consumer.expires_at += seconds
-
-
-def _is_picky(consumer: Consumer) -> bool:
-    return bool(consumer.tags) or consumer.local_only
-
-
-def _check_bounds(request: pb.JoinRequest) -> None:
-    spec = request.spec
-    names = (request.consumer, request.job, request.trainer, request.host, spec.name, *request.tags)
-    if not request.consumer or max(map(len, names)) > MAX_NAME:
-        raise Refusal(f"A consumer needs an id, and names have at most {MAX_NAME} characters.")
-    if spec.mode not in ("ranks", "broadcast", "queue") or not spec.block_length:
-        raise Refusal("The job's mode or block length is not valid.")
-    if not request.index < request.count <= MAX_RANKS or spec.lanes > MAX_LANES:
-        raise Refusal(f"A job has at most {MAX_LANES} lanes, and 1 to {MAX_RANKS} ranks.")

@@ -9,8 +9,7 @@ from feedline.transport import usage
 
 
 def status_of(state: State) -> dict[str, Any]:
-    reports = [worker.report for worker in state.workers.values()]
-    executors = sum(len(report.executors) for report in reports)
+    executors = state.roster.executors
     return {
         "executors": executors,
         "wanted_executors": _wanted(state, executors),
@@ -27,7 +26,7 @@ def status_of(state: State) -> dict[str, Any]:
                     for each in report.executors
                 ],
             }
-            for report in reports
+            for report in state.roster.workers.values()
         ],
         "jobs": list(map(_job, state.jobs.values())),
         "datasets": [{"id": each.id, "registered": each.kept} for each in state.datasets.values()],

@@ -291,14 +291,36 @@ global___JoinRequest = JoinRequest
 
 @typing.final
 class Refresh(google.protobuf.message.Message):
+    """`joined`, `left` and `moved` are changes since the call's last refresh, or since nothing."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MovedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     JOB_FIELD_NUMBER: builtins.int
     DATASET_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     LANES_FIELD_NUMBER: builtins.int
-    EXECUTORS_FIELD_NUMBER: builtins.int
+    JOINED_FIELD_NUMBER: builtins.int
+    LEFT_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
+    SEAT_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
     CRASHING_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     ALL_EXECUTORS_FIELD_NUMBER: builtins.int
@@ -307,17 +329,23 @@ class Refresh(google.protobuf.message.Message):
     dataset: builtins.str
     digest: builtins.str
     lanes: builtins.int
+    tasks: builtins.int
+    """One for each lane, or each stripe of an indexed job whose consumers read the same positions."""
+    seat: builtins.int
+    """This consumer's place among"""
+    seats: builtins.int
+    """those that divide its executors between them."""
     error: builtins.str
     all_executors: builtins.int
     @property
-    def executors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExecutorInfo]:
-        """Those that this consumer may use."""
+    def joined(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExecutorInfo]:
+        """Of the executors that this consumer may use."""
 
     @property
-    def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each lane, or each stripe of an indexed job whose consumers read the same positions,
-        an index into `executors`; one past the end if it has none there.
-        """
+    def left(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def moved(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """A task's executor, which this consumer may be unable to use."""
 
     @property
     def crashing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -332,15 +360,19 @@ class Refresh(google.protobuf.message.Message):
         dataset: builtins.str = ...,
         digest: builtins.str = ...,
         lanes: builtins.int = ...,
-        executors: collections.abc.Iterable[global___ExecutorInfo] | None = ...,
-        tasks: collections.abc.Iterable[builtins.int] | None = ...,
+        joined: collections.abc.Iterable[global___ExecutorInfo] | None = ...,
+        left: collections.abc.Iterable[builtins.str] | None = ...,
+        tasks: builtins.int = ...,
+        moved: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        seat: builtins.int = ...,
+        seats: builtins.int = ...,
         crashing: collections.abc.Iterable[builtins.int] | None = ...,
         error: builtins.str = ...,
         all_executors: builtins.int = ...,
         furthest: global___PassReport | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["furthest", b"furthest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_executors", b"all_executors", "crashing", b"crashing", "dataset", b"dataset", "digest", b"digest", "error", b"error", "executors", b"executors", "furthest", b"furthest", "job", b"job", "lanes", b"lanes", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_executors", b"all_executors", "crashing", b"crashing", "dataset", b"dataset", "digest", b"digest", "error", b"error", "furthest", b"furthest", "job", b"job", "joined", b"joined", "lanes", b"lanes", "left", b"left", "moved", b"moved", "seat", b"seat", "seats", b"seats", "tasks", b"tasks"]) -> None: ...
 
 global___Refresh = Refresh
 
@@ -428,7 +460,10 @@ class Verdict(google.protobuf.message.Message):
 
     ERROR_FIELD_NUMBER: builtins.int
     OUTLOOK_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
     error: builtins.str
+    pause: builtins.float
+    """Seconds until the next report, unless a pass begins or ends."""
     @property
     def outlook(self) -> feedline.protos.usage_pb2.Outlook: ...
     def __init__(
@@ -436,9 +471,10 @@ class Verdict(google.protobuf.message.Message):
         *,
         error: builtins.str = ...,
         outlook: feedline.protos.usage_pb2.Outlook | None = ...,
+        pause: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["outlook", b"outlook"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "outlook", b"outlook"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "outlook", b"outlook", "pause", b"pause"]) -> None: ...
 
 global___Verdict = Verdict
 

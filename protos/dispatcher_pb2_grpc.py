@@ -60,7 +60,7 @@ class DispatcherStub(object):
                 request_serializer=feedline_dot_protos_dot_dispatcher__pb2.JoinRequest.SerializeToString,
                 response_deserializer=feedline_dot_protos_dot_dispatcher__pb2.Refresh.FromString,
                 _registered_method=True)
-        self.Report = channel.unary_unary(
+        self.Report = channel.stream_stream(
                 '/feedline.v1.Dispatcher/Report',
                 request_serializer=feedline_dot_protos_dot_dispatcher__pb2.ConsumerReport.SerializeToString,
                 response_deserializer=feedline_dot_protos_dot_dispatcher__pb2.Verdict.FromString,
@@ -119,8 +119,9 @@ class DispatcherServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Report(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+    def Report(self, request_iterator, context):
+        """Each report gets a verdict. One long call costs the dispatcher less than many short ones.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -171,7 +172,7 @@ def add_DispatcherServicer_to_server(servicer, server):
                     request_deserializer=feedline_dot_protos_dot_dispatcher__pb2.JoinRequest.FromString,
                     response_serializer=feedline_dot_protos_dot_dispatcher__pb2.Refresh.SerializeToString,
             ),
-            'Report': grpc.unary_unary_rpc_method_handler(
+            'Report': grpc.stream_stream_rpc_method_handler(
                     servicer.Report,
                     request_deserializer=feedline_dot_protos_dot_dispatcher__pb2.ConsumerReport.FromString,
                     response_serializer=feedline_dot_protos_dot_dispatcher__pb2.Verdict.SerializeToString,
@@ -339,7 +340,7 @@ class Dispatcher(object):
             _registered_method=True)
 
     @staticmethod
-    def Report(request,
+    def Report(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -349,8 +350,8 @@ class Dispatcher(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/feedline.v1.Dispatcher/Report',
             feedline_dot_protos_dot_dispatcher__pb2.ConsumerReport.SerializeToString,

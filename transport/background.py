@@ -1,9 +1,10 @@
 """The one event loop, on a thread of its own, that carries a process's gRPC traffic."""
 
 import asyncio
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -47,6 +48,36 @@ async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
 
     threading.Thread(target=run, name="feedline-socket", daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def spawn(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task that runs until it is cancelled.
+
+    A cancelled task would keep its traceback, and so its gRPC calls and their sockets, in a cycle
+    until the collector runs. This one ends as if it had returned.
+    """
+
+    async def run() -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            await coroutine
+
+    task = asyncio.create_task(run())
+    task.add_done_callback(lambda _: coroutine.close())  # It may be cancelled before it starts.
+    return task
+
+
+async def end(tasks: Collection[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)
+
+
+async def set_within(event: asyncio.Event, seconds: float) -> None:
+    """Waits for the event, and no longer than that."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:

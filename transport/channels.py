@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,11 +27,14 @@ PING_TIMEOUT_SECONDS = 6
 """Pings are answered outside Python. So they find a frozen or cut-off process, and never mistake
 for one a process whose function holds the GIL."""
 
+_SLOW_PING_SECONDS = 5
+_SLOW_PING_TIMEOUT_SECONDS = 20
+"""For a server, and whoever calls a dispatcher: no read waits on these. When thousands connect at
+once, pings and handshakes queue for seconds. Giving up on them would only lengthen the queue."""
+_IDLE_SECONDS = 10
+
 _BOTH_SIDES = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", PING_SECONDS * 1000),
-    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
-    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
@@ -41,7 +45,6 @@ _CLIENT = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.min_reconnect_backoff_ms", PING_TIMEOUT_SECONDS * 1000),  # The limit on connecting.
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
 _SERVER = [
@@ -55,9 +58,32 @@ _SERVER = [
 ]
 
 
+def _pings(seconds: int, timeout: int) -> list[tuple[str, int]]:
+    return [
+        ("grpc.keepalive_time_ms", seconds * 1000),
+        ("grpc.keepalive_timeout_ms", timeout * 1000),
+        ("grpc.http2.ping_timeout_ms", timeout * 1000),
+        ("grpc.min_reconnect_backoff_ms", timeout * 1000),  # The limit on connecting.
+    ]
+
+
+_SLOW_PINGS = _pings(_SLOW_PING_SECONDS, _SLOW_PING_TIMEOUT_SECONDS)
+
+
 def connect(address: str, key: Key) -> grpc.aio.Channel:
+    """A channel that soon notices when the other side stops answering."""
+    return _channel(address, key, _pings(PING_SECONDS, PING_TIMEOUT_SECONDS))
+
+
+def connect_to_dispatcher(address: str, key: Key) -> grpc.aio.Channel:
+    """A patient channel, which holds no connection while it has had no call for a while."""
+    idling = ("grpc.client_idle_timeout_ms", _IDLE_SECONDS * 1000)
+    return _channel(address, key, [*_SLOW_PINGS, idling])
+
+
+def _channel(address: str, key: Key, options: list[tuple[str, int]]) -> grpc.aio.Channel:
     secrets = grpc.ssl_channel_credentials(key.certificate, key.private, key.certificate)
-    return grpc.aio.secure_channel(f"dns:///{address}", secrets, [*_BOTH_SIDES, *_CLIENT])
+    return grpc.aio.secure_channel(f"dns:///{address}", secrets, [*_BOTH_SIDES, *_CLIENT, *options])
 
 
 def dispatcher_stub(channel: grpc.aio.Channel) -> Any:
@@ -66,7 +92,8 @@ def dispatcher_stub(channel: grpc.aio.Channel) -> Any:
 
 def listen(host: str, ports: Iterable[int], key: Key) -> tuple[grpc.aio.Server, int]:
     """A server, not yet started, on the first free one of `ports`."""
-    server = grpc.aio.server(options=[*_BOTH_SIDES, *_SERVER])
+    allow_many_sockets()
+    server = grpc.aio.server(options=[*_BOTH_SIDES, *_SERVER, *_SLOW_PINGS])
     secrets = grpc.ssl_server_credentials(
         [(key.private, key.certificate)], key.certificate, require_client_auth=True
     )
@@ -81,6 +108,13 @@ def listen(host: str, ports: Iterable[int], key: Key) -> tuple[grpc.aio.Server, 
         f"Cannot listen on {which} of {host}: it is in use, or the host is not an address of this "
         "machine. Choose another."
     )
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 descriptors is there for `select`, which nothing here uses."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit, "unlimited".
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def until_hang_up() -> contextlib.suppress:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from messages import DATASET, joining, worker
 
 from feedline import ServiceError
 from feedline.dispatcher import claims
@@ -16,27 +17,6 @@ from feedline.dispatcher.records import NotYet, Refusal, durable_fields, key_of
 from feedline.dispatcher.state import State
 from feedline.dispatcher.status import status_of
 from feedline.protos import dispatcher_pb2 as pb
-
-DATASET = pb.DatasetInfo(id="d", digest="d", fingerprint="f", plan="{}")
-
-
-def worker(name, executors=1):
-    return pb.WorkerReport(
-        id=name, executors=[pb.ExecutorInfo(id=f"{name}{i}") for i in range(executors)]
-    )
-
-
-def joining(consumer, name="job", mode="ranks", lanes=4, fingerprint="f", **fields):
-    spec = pb.JobSpec(
-        name=name,
-        dataset="d",
-        fingerprint=fingerprint,
-        mode=mode,
-        lanes=lanes,
-        block_length=1,
-        sharded=True,
-    )
-    return pb.JoinRequest(spec=spec, consumer=consumer, **{"count": 1, **fields})
 
 
 @pytest.fixture
@@ -62,7 +42,7 @@ def test_a_stale_connection_does_not_remove_its_worker(state):
     state.attend(worker("a"), connection=1)
     state.attend(worker("a"), connection=2)
     state.depart("a", connection=1)
-    assert list(state.workers) == ["a"]
+    assert list(state.roster.workers) == ["a"]
 
 
 def test_tasks_follow_speed_and_not_noise():
@@ -252,7 +232,7 @@ class Events(RuleBasedStateMachine):
             state.consumers
         )
         alive = {
-            executor.id for each in state.workers.values() for executor in each.report.executors
+            executor.id for each in state.roster.workers.values() for executor in each.executors
         }
         for job in state.jobs.values():
             assert job.dataset in state.datasets
