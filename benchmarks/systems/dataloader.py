@@ -42,10 +42,10 @@ def loader(
     )
 
 
-def in_lists(elements: Iterable[Any], nbytes: int) -> Iterator[Any]:
-    """What each worker gets from its copy of `elements`, sent in the quickest way for their size.
+def in_lists(elements: Iterable[Any], size: int) -> Iterator[Any]:
+    """What each worker gets from its copy of `elements`, sent in lists of `size`.
 
-    Small ones travel in lists, and large ones as tensors in shared memory.
+    With a size under 2 they go singly, as tensors in shared memory, which is best for large ones.
     """
     from torch.utils.data import DataLoader, IterableDataset, default_convert
 
@@ -53,7 +53,7 @@ def in_lists(elements: Iterable[Any], nbytes: int) -> Iterator[Any]:
         def __iter__(self) -> Iterator[Any]:
             return iter(elements)
 
-    size, collate = max(1, min(256, 2**18 // nbytes)), default_convert if nbytes > 2**18 else list
+    size, collate = (size, list) if size > 1 else (1, default_convert)
     return chain.from_iterable(
         DataLoader(Elements(), size, num_workers=WORKERS, collate_fn=collate)
     )

@@ -53,6 +53,10 @@ def shuffled(dataset: Any, size: int) -> Any:
     return experimental().WindowShuffleIterDataset(unthreaded(dataset), window_size=size, seed=0)
 
 
+def prefetched(dataset: Any, size: int) -> Any:
+    return experimental().ThreadPrefetchIterDataset(unthreaded(dataset), prefetch_buffer_size=size)
+
+
 def packed(sequences: Any, length: int) -> Any:
     """The same packing as Feedline's."""
     features = unthreaded(sequences.map(lambda tokens: {"tokens": tokens}))

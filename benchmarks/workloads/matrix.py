@@ -151,6 +151,7 @@ CASES: dict[str, Table] = {
         "enumerate": lambda k: k.source().map_with_index(lambda i, x: (i, x)),
         "concatenate": lambda k: k.Dataset.concatenate([k.source(9), k.source()]),
         "zip": lambda k: grain.experimental().ZipMapDataset([k.source(), k.source()]),
+        "prefetch": lambda k: grain.prefetched(k.source(), k.n),
         "flat_map": lambda k: grain.flat_mapped(lambda i: list(map(k.function(), range(k.n)))),
         "interleave": lambda k: grain.interleaved(lambda i: k.source(1000), 4),
         "choose": lambda k: grain.round_robin([k.source() for _ in WEIGHTS]),
@@ -221,7 +222,9 @@ def opened(k: Kit, case: str, size: str, place: str, address: str) -> Iterator[I
         elif k.system == "tf.data":
             yield iter(tf_data.distribute(dataset, address, **tf_data.UNSHARDED))
         else:  # Unlike Grain's own workers, these start in no time and can send lists.
-            yield dataloader.in_lists(dataset, k.nbytes * (k.n if case in BATCHED else 1))
+            yield dataloader.in_lists(
+                dataset, 1 if case in BATCHED else min(256, 2**18 // k.nbytes)
+            )
 
 
 def outlast_first_reads(elements: Iterator[Any], count: int) -> None:

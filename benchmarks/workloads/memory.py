@@ -77,5 +77,6 @@ WORKLOADS = [
         "the rise in peak memory on 1 and 10 GB of 1 MB elements, and on elements of 1 GB",
         rows=ROWS,
         targets=[within_budget("trainer"), within_budget("executor")],
+        timeout_seconds=600,
     )
 ]
