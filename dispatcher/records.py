@@ -73,7 +73,9 @@ class Job:
     starters: dict[str, "Consumer"] = volatile(default_factory=dict)
     """For each trainer, an original rank that has begun to read."""
     slowdown: float = volatile(default=1.0)
-    """How many times less often than usual its consumers report and are refreshed."""
+    """How many times less often than usual its consumers report."""
+    gathering: float = volatile(default=0.0)
+    """The least time between two of their refreshes."""
     error: str = volatile(default="")
     empty_since: float = volatile(default=0.0)
     placed_at: float = volatile(default=0.0)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from feedline.dispatcher import placement
 from feedline.dispatcher.records import Consumer, Job, View
@@ -12,10 +12,11 @@ from feedline.protos.dispatcher_pb2 import Refresh
 STRIPES = 64
 REPORT_SECONDS = 0.5
 REBALANCE_SECONDS = 1.0
-LIVELY_CONSUMERS = 128
-"""With more than this in all, the largest jobs slow down, so that the messages stay as many."""
-_GATHER_SECONDS = 0.125
-"""What each unit of slowdown adds to the time for which a job's changes are gathered."""
+GATHER_SECONDS = 0.02
+"""Workers come and go in bursts, and each burst should cost one refresh."""
+REPORTS_PER_SECOND = 256
+REFRESHES_PER_SECOND = 500
+"""Over all jobs. The largest ones slow down to stay within these."""
 
 NOTHING = View(Listing({}), [], {})
 """What a consumer knows when it joins."""
@@ -49,7 +50,7 @@ class Schedule:
             self.touch(job)
 
     def due(self, now: float) -> list[Job]:
-        return [job for job in self.changed.values() if now >= job.settled_at + gathering(job)]
+        return [job for job in self.changed.values() if now >= job.settled_at + job.gathering]
 
     def settle(self, job: Job, now: float) -> None:
         """Places the job's tasks, and brings its views up to date."""
@@ -125,15 +126,16 @@ def changes(consumer: Consumer, view: View, known: View) -> Refresh:
     return refresh
 
 
-def gathering(job: Job) -> float:
-    """The least time between two refreshes."""
-    return _GATHER_SECONDS * (job.slowdown - 1)
-
-
 def pace(jobs: Collection[Job]) -> None:
-    """Shares the dispatcher's attention evenly. What a small job leaves goes to the larger."""
-    room = float(LIVELY_CONSUMERS)
+    for job, slowdown in _slowdowns(jobs, REPORTS_PER_SECOND * REPORT_SECONDS):
+        job.slowdown = slowdown
+    for job, slowdown in _slowdowns(jobs, REFRESHES_PER_SECOND * GATHER_SECONDS):
+        job.gathering = GATHER_SECONDS * slowdown if slowdown > 1 else 0
+
+
+def _slowdowns(jobs: Collection[Job], room: float) -> Iterator[tuple[Job, float]]:
+    """Shares out the attention for `room` consumers. What a small job leaves goes to the larger."""
     for served, job in enumerate(sorted(jobs, key=lambda job: len(job.consumers))):
-        share = room / (len(jobs) - served)
-        job.slowdown = max(1, len(job.consumers) / share)
-        room -= len(job.consumers) / job.slowdown
+        slowdown = max(1, len(job.consumers) * (len(jobs) - served) / room)
+        room -= len(job.consumers) / slowdown
+        yield job, slowdown

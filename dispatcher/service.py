@@ -25,8 +25,6 @@ from feedline.transport.limits import MAX_DATASET_BYTES
 
 _log = logging.getLogger("feedline.dispatcher")
 _TICK_SECONDS = 0.5
-_GATHER_SECONDS = 0.02
-"""Workers come and go in bursts, and each burst should cost one refresh."""
 _CONSUMERS_PER_COMMIT_MS = 50
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
@@ -74,7 +72,7 @@ class Service:
                 with contextlib.suppress(NotYet):
                     self._commit()
             self._settle()
-            await asyncio.sleep(_GATHER_SECONDS)
+            await asyncio.sleep(schedule.GATHER_SECONDS)
 
     def _settle(self, newcomer: Consumer | None = None) -> None:
         for job in self.state.settle(time.monotonic(), newcomer):
@@ -176,7 +174,7 @@ class Service:
                     self._settle(consumer)
                 wakeup.clear()
                 refresh, known = self.state.refresh(consumer, known)
-                least = max(schedule.gathering(self.state.jobs[consumer.job]), 0.01)
+                least = max(self.state.jobs[consumer.job].gathering, 0.01)
                 await context.write(refresh)
                 await background.set_within(wakeup, max(request.refresh_ms / 1000, least))
         finally:

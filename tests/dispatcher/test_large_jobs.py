@@ -96,7 +96,7 @@ def test_large_jobs_slow_down_and_small_ones_do_not():
     assert pauses[1] == 0.5 and 1000 / pauses[0] + 1 / pauses[1] == pytest.approx(256)
     attend(state, "late")
     assert [job.name for job in state.settle(now=0.1)] == ["small"]
-    assert [job.name for job in state.settle(now=1)] == ["job"]
+    assert [job.name for job in state.settle(now=3)] == ["job"]
     assert all(len(each.refresh().joined) == 2 for each in (large[0], small[0]))
 
 
