@@ -40,7 +40,6 @@ class Tally:
     false_departures: set[str] = field(default_factory=set)
     dropped_calls: int = 0
     latencies: list[float] = field(default_factory=list)
-    messages: int = 0
 
 
 def pipeline(stream: bool) -> bundle.Packed:
@@ -126,11 +125,9 @@ class Rank(Membership):
 
     def _take_refresh(self, refresh: pb.Refresh, roster: Roster) -> None:
         self.roster = roster
-        self._tally.messages += 1
         self._tally.false_departures.update(self._tally.present.intersection(refresh.left))
 
     def _take_verdict(self, verdict: pb.Verdict) -> None:
-        self._tally.messages += 2
         self._tally.latencies.append(time.monotonic() - self._reported)
 
     async def _follow(self, request: pb.JoinRequest) -> None:

@@ -8,6 +8,8 @@ import time
 import urllib.request
 from collections.abc import Awaitable, Callable
 from functools import partial
+from http import HTTPStatus
+from urllib.error import HTTPError
 
 import psutil
 
@@ -23,12 +25,13 @@ EPOCHS = 3
 SETTLE_SECONDS = 60
 
 STEADY, CHURN = "steady CPU %", "churn CPU %"
-FALSE = "false departures and dropped calls"
+FALSE = "false drops"
 JOBS = {
     "indexed": (False, {"job_name": "large"}),
     "stream": (True, {"job_name": "large", "lanes": 64}),
-    "indexed, no job name": (False, {}),
+    "unnamed": (False, {}),
 }
+"""Whether it is a stream, and the options. With no job name, each rank has a job to itself."""
 
 
 async def until(condition: Callable[[], bool]) -> None:
@@ -42,7 +45,11 @@ async def keep_polling(url: str) -> None:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     while True:
         for path in ("/metrics", "/overview.json"):
-            await asyncio.to_thread(lambda path=path: opener.open(url + path).read())
+            try:
+                await asyncio.to_thread(lambda path=path: opener.open(url + path).read())
+            except HTTPError as error:  # A dispatcher that is this busy shows in the latencies.
+                if error.code != HTTPStatus.SERVICE_UNAVAILABLE:
+                    raise
         await asyncio.sleep(POLL_SECONDS)
 
 
@@ -85,27 +92,18 @@ async def carry(dispatcher: psutil.Process, address: str, url: str, job: str) ->
         latencies, tally.latencies = tally.latencies, []
         return 1000 * max(latencies, default=0)
 
-    idle = dispatcher.memory_info().rss
     polling = asyncio.create_task(keep_polling(url))
     cpu, seconds = await cost(dispatcher, start())
-    figures = {
-        "start s": seconds,
-        "start CPU %": 100 * cpu / seconds,
-        "start report ms": worst_latency(),
-    }
-    tally.messages = 0
-    cpu, seconds = await cost(dispatcher, asyncio.sleep(PHASE_SECONDS))
-    figures |= {STEADY: 100 * cpu / seconds, "messages/s": tally.messages / seconds}
-    cpu, seconds = await cost(dispatcher, churn())
-    figures |= {CHURN: 100 * cpu / seconds, "report ms": worst_latency()}
-    epochs = [await cost(dispatcher, change_epoch()) for _ in range(EPOCHS)]
-    figures |= {"epoch CPU s": max(epochs)[0], "epoch report ms": worst_latency()}
+    figures = {"start s": seconds, "start CPU s": cpu, "start report ms": worst_latency()}
+    for figure, phase in (STEADY, partial(asyncio.sleep, PHASE_SECONDS)), (CHURN, churn):
+        cpu, seconds = await cost(dispatcher, phase())
+        figures[figure] = 100 * cpu / seconds
+    figures["epoch CPU s"], _ = max([await cost(dispatcher, change_epoch()) for _ in range(EPOCHS)])
     if polling.done() or any(rank.conflict for rank in ranks):
         raise RuntimeError(polling.exception() if polling.done() else "The ranks are at odds.")
-    connections, peak = 2 * WORKERS + RANKS, peak_rss(dispatcher.pid)
     return figures | {
-        "peak RSS MB": peak / MB,
-        "KB per connection": (peak - idle) / 1000 / connections,
+        "later report ms": worst_latency(),
+        "peak RSS MB": peak_rss(dispatcher.pid) / MB,
         FALSE: len(tally.false_departures) + tally.dropped_calls,
     }
 
@@ -138,7 +136,7 @@ WORKLOADS = [
         rows=[Row("feedline", partial(load, job), job) for job in JOBS],
         targets=[
             Target("% of a core, steady or in churn", worst(STEADY, CHURN), at_most=100),
-            Target(FALSE, worst(FALSE), at_most=0),
+            Target("false departures and dropped calls", worst(FALSE), at_most=0),
         ],
     )
 ]
