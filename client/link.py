@@ -123,19 +123,23 @@ class Link:
         async def write() -> None:
             with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
                 while True:
-                    read = (await self._outbox.get()).read
-                    await call.write(Request(read=read, freed=receiver.freed()))
+                    request = Request(reads=[(await self._outbox.get()).read])
+                    while not self._outbox.empty() and request.ByteSize() < channels.PART_BYTES:
+                        request.reads.append(self._outbox.get_nowait().read)
+                    request.freed.extend(receiver.freed())
+                    await call.write(request)
 
         writing = background.spawn(write())
         try:
             while True:
-                await self._deliver(functools.partial(executor_rpc.next_message, call), receiver)
+                for reply in await executor_rpc.next_replies(call):
+                    await self._deliver(reply, call, receiver)
                 answered()
         finally:
             writing.cancel()
 
-    async def _deliver(self, receive: Any, receiver: Receiver) -> None:
-        reply = Reply.FromString(await receive())
+    async def _deliver(self, reply: Reply, call: Any, receiver: Receiver) -> None:
+        receive = functools.partial(executor_rpc.next_message, call)
         elements: Callable[[], Any] = list
         if reply.HasField("payload"):
             elements = (await receiver.receive(reply.payload, receive)).open
@@ -152,7 +156,7 @@ class Link:
 
 
 async def _reply(call: Any) -> Reply:
-    reply = Reply.FromString(await executor_rpc.next_message(call))
+    (reply,) = await executor_rpc.next_replies(call)
     if reply.error:
         raise _Refused(reply.error)
     return reply

@@ -36,9 +36,10 @@ class Reader:
         if not self.book.indexed:
             tasks, ranks = self.book.order.live(self._position), self._steps.count
         segment, ahead = flow.sizes(service.executors, tasks, ranks, self.book.layout.block_length)
-        limit = self.share.limit(ahead, service.executors)
+        limit = self.share.limit(ahead, service.executors, tasks or 1)
         if limit < ahead:
-            segment = max(1, min(segment, limit // (2 * service.executors)))
+            spread = 1 if tasks else service.executors
+            segment = max(1, min(segment, limit // (2 * spread)))
         return segment, limit
 
     def spare(self) -> int:

@@ -1,7 +1,7 @@
 """A stretch of a consumer's elements, and how the replies of its lanes are merged."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.client.pieces import Piece
-from feedline.pipeline.chunk import Positions, as_array, pick
+from feedline.pipeline import rows
+from feedline.pipeline.chunk import Positions, as_array, pick, scale
 from feedline.pipeline.op import Json
-from feedline.pipeline.rows import as_list
+from feedline.pipeline.rows import Items, Rows, as_list
 from feedline.transport.codec import Decoded
 from feedline.transport.runs import RUN
 
@@ -46,7 +47,7 @@ class Segment:
     parts: list[Part] = field(default_factory=list)
     saved: Json = None
 
-    def lists(self) -> Iterator[tuple[list[Any], bool]]:
+    def lists(self) -> Iterator[tuple[Items, bool]]:
         """Its elements, so few at a time that they stay in the cache, and if the last one pads."""
         parts = [(part.places, part.elements()) for part in self.parts if len(part.places)]
         self.parts = []
@@ -59,18 +60,33 @@ class Segment:
             yield merged, self.padded and stop == self.count
 
 
-def _merged(parts: list[tuple[Positions, Decoded]], start: int, stop: int) -> list[Any]:
+def _merged(parts: list[tuple[Positions, Decoded]], start: int, stop: int) -> Items:
     if len(parts) == 1:
-        return as_list(parts[0][1][start:stop])
-    merged: list[Any] = [None] * (stop - start)
+        return parts[0][1][start:stop]
+    slots: list[Positions] = []
+    sources: list[Items] = []
     for places, source in parts:
         first, last = _count_below(places, start), _count_below(places, stop)
-        slots, elements = places[first:last], as_list(source[first:last])
-        if not isinstance(slots, range):
-            for slot, element in zip((slots - start).tolist(), elements):
-                merged[slot] = element
-        elif slots:
-            merged[slots[0] - start : slots[-1] - start + 1 : slots.step] = elements
+        if first < last:
+            slots.append(scale(places[first:last], 1, -start))
+            sources.append(source[first:last])
+    if tables := rows.alike(sources):
+        columns = zip(*(table.columns for table in tables))
+        return Rows(tables[0].names, [_placed(each, slots, stop - start) for each in columns])
+    return _placed(list(map(as_list, sources)), slots, stop - start)  # type: ignore[no-any-return]
+
+
+def _placed(sources: Sequence[Any], slots: list[Positions], count: int) -> Any:
+    first = sources[0]
+    merged: Any = np.empty(count, first.dtype) if type(first) is np.ndarray else [None] * count
+    for places, values in zip(slots, sources):
+        if isinstance(places, range):
+            merged[places.start : places.stop : places.step] = values
+        elif type(first) is np.ndarray:
+            merged[places] = values
+        else:
+            for place, value in zip(places.tolist(), values):
+                merged[place] = value
     return merged
 
 

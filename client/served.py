@@ -14,12 +14,13 @@ from feedline.client.reader import Reader
 from feedline.client.shares import Steps
 from feedline.client.subscription import Subscription
 from feedline.pipeline import keys
-from feedline.pipeline.chunk import Chunk, Failure, Positions, end_of, pick, scale, split_at
+from feedline.pipeline.chunk import Chunk, Failure, Positions, end_of, scale, split_at, take
 from feedline.pipeline.context import Context
 from feedline.pipeline.errors import StateError
 from feedline.pipeline.op import Json, Node, walk
 from feedline.pipeline.place import Feed
 from feedline.pipeline.planner import Layout
+from feedline.pipeline.rows import Items, as_list
 from feedline.pipeline.state import State
 from feedline.pipeline.timing import Stopwatch
 
@@ -87,7 +88,7 @@ class _Count:
 @dataclass
 class _Fetched:
     start: int
-    elements: list[Any]
+    elements: Items
     saved: Json
 
     @property
@@ -117,7 +118,7 @@ class _Serving(Node):
         self._reader: Reader | None = None
         self._release: Any = lambda: None
         self._ready: deque[_Fetched] = deque()
-        self._lists: Iterator[tuple[list[Any], bool]] = iter(())
+        self._lists: Iterator[tuple[Items, bool]] = iter(())
         self._lists_saved: Json = None
         self._ended = False
 
@@ -143,7 +144,7 @@ class _Serving(Node):
             self._release = weakref.finalize(self, subscription.release, self._reader)
         while not self._ended:
             for elements, padded in self._lists:
-                elements = _flagged(elements, padded) if self._op.flagged else elements
+                elements = _flagged(as_list(elements), padded) if self._op.flagged else elements
                 self._ready.append(_Fetched(count.fetched, elements, self._lists_saved))
                 count.fetched += len(elements)
                 return True
@@ -169,7 +170,7 @@ class _Serving(Node):
                 self._finish()
                 break
             here, positions = split_at(positions, head.end)
-            elements = pick(head.elements, scale(here, 1, -head.start))
+            elements = take(head.elements, scale(here, 1, -head.start))
             parts.append(Chunk.from_source(source, here, elements))
             self.pass_over(end_of(here))
         return Chunk.join(parts)

@@ -47,7 +47,7 @@ class Share(ABC):
     def more(self, steps: int, total: int | None, *, urgent: bool) -> list[range]:
         """Spans of about that many steps, or none. Getting none when it is urgent is the end."""
 
-    def limit(self, ahead: int, executors: int) -> int:
+    def limit(self, ahead: int, executors: int, lanes: int) -> int:
         return ahead
 
     @contextlib.contextmanager
@@ -86,15 +86,18 @@ class QueueShare(Share):
         self._dry = self._closed = False
         self._used = self._left_at = 0.0
         self._limit = self._last = 0
+        self._horizon = _CLAIMED_SECONDS
 
-    def limit(self, ahead: int, executors: int) -> int:
+    def limit(self, ahead: int, executors: int, lanes: int) -> int:
+        # A claim takes a read of every lane, so with many lanes it must last longer.
+        self._horizon = _CLAIMED_SECONDS * max(1, lanes / 16)
         self._limit = min(ahead, max(2 * executors, int(self._used)))
         return self._limit
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         # Time spent waiting does not count, or a starved consumer would claim less and less.
-        kept = math.exp((self._left_at - time.monotonic()) / _CLAIMED_SECONDS)
+        kept = math.exp((self._left_at - time.monotonic()) / self._horizon)
         self._used = self._used * kept + self._last
         yield
         self._left_at = time.monotonic()

@@ -12,10 +12,12 @@ from feedline.pipeline.cursor import Cursor
 from feedline.pipeline.errors import DivergenceError, StateError
 from feedline.pipeline.op import Op
 from feedline.pipeline.place import Place, Progress
-from feedline.pipeline.rows import as_list
+from feedline.pipeline.rows import Items, Rows, as_list
 from feedline.pipeline.state import State
 
 CLOSED = "The loader is closed."
+_ROWS_AT_ONCE = 512
+"""So few dicts stay in the processor's cache, and do not set off the garbage collector."""
 
 
 def checked_state(op: Op, saved: Any, signature: str) -> State:
@@ -60,7 +62,7 @@ class Pass(Iterator[Any]):
         self._place = place
         self._read: _Indexed | _Streamed | None = None
         self._ready: Iterator[Any] = iter(())
-        self._runs: deque[list[Any] | Failure] = deque()
+        self._runs: deque[Items | Failure] = deque()
 
     def __next__(self) -> Any:
         for element in self._ready:
@@ -99,7 +101,7 @@ class Pass(Iterator[Any]):
         if isinstance(run, Failure):
             place.end += 1
             raise run.error
-        place.ready, place.end = iter(run), place.end + len(run)
+        place.ready, place.end = iter(as_list(run)), place.end + len(run)
         self._ready = place.ready
         return next(self._ready)
 
@@ -122,15 +124,22 @@ class Pass(Iterator[Any]):
         finally:
             for feed in self._op.services:
                 feed.waiting.stop()
+        if isinstance(elements, Rows):
+            starts = range(0, len(elements), _ROWS_AT_ONCE)
+            self._runs += (elements[start : start + _ROWS_AT_ONCE] for start in starts)
+        else:
+            self._queue_between_failures(elements)
+        if not elements:
+            place.finished, self._read = True, None
+        return bool(elements)
+
+    def _queue_between_failures(self, elements: list[Any]) -> None:
         start_of_run = 0
         for index in failures_in(elements):
             self._runs += filter(None, (elements[start_of_run:index], elements[index]))
             start_of_run = index + 1
         if start_of_run < len(elements):
             self._runs.append(elements[start_of_run:] if start_of_run else elements)
-        if not elements:
-            place.finished, self._read = True, None
-        return bool(elements)
 
 
 class _Indexed:
@@ -143,13 +152,13 @@ class _Indexed:
         context = Context.of(run, start.epoch)
         self._node, self._pacer = context.open(place.op), context.pacer()
 
-    def chunk(self) -> list[Any]:
+    def chunk(self) -> Items:
         place, node = self._place, self._node
         count = max(1, min(node.at_hand(), self._pacer.size))
         if not place.op.indexed:
             place.mark = node.save()
         self._pacer.begin()
-        elements = node.get(range(place.end, place.end + count)).elements
+        elements = node.get(range(place.end, place.end + count)).items
         self._pacer.end(count, elements)
         return elements
 
@@ -164,8 +173,8 @@ class _Streamed:
         if cursor.position != start.position or detail.get("digest") not in (None, cursor.digest):
             raise DivergenceError
 
-    def chunk(self) -> list[Any]:
+    def chunk(self) -> Items:
         mark = self._cursor.restart_point()
         elements, digests = self._cursor.read()
         self._place.mark, self._place.digests = mark, digests
-        return as_list(elements)
+        return elements

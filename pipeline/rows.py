@@ -53,7 +53,9 @@ class Rows:
         return dicts(self.names, *lists)
 
     def _form(self) -> tuple[Any, ...]:
-        return self.names, *(type(each) is np.ndarray and each.dtype.str for each in self.columns)
+        return self.names, *(
+            each.dtype.num if type(each) is np.ndarray else -1 for each in self.columns
+        )
 
 
 Items: TypeAlias = list[Any] | Rows
@@ -67,12 +69,18 @@ def nbytes(items: Items) -> int:
     return items.nbytes if isinstance(items, Rows) else trees.total_nbytes(items)
 
 
+def alike(parts: list[Any]) -> list[Rows]:
+    """The parts if they are all rows with the same columns, or else nothing."""
+    same = set(map(type, parts)) == {Rows} and len(set(map(Rows._form, parts))) == 1
+    return parts if same else []
+
+
 def joined(parts: Sequence[Items]) -> Items:
     """May be one of the parts itself."""
     filled: list[Any] = list(filter(None, parts))
     if len(filled) == 1:
         return filled[0]  # type: ignore[no-any-return]
-    if set(map(type, filled)) == {Rows} and len(set(map(Rows._form, filled))) == 1:
+    if alike(filled):
         columns = zip(*(part.columns for part in filled))
         return Rows(filled[0].names, list(map(_joined_column, columns)))
     return list(chain.from_iterable(map(as_list, filled)))

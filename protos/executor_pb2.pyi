@@ -15,24 +15,24 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Request(google.protobuf.message.Message):
-    """An executor has two calls, which transport/executor_rpc.py binds by hand: after a Reply, the
-    bytes that it announces follow as raw messages, since wrapping them would copy them twice more.
+    """An executor has two calls, which transport/executor_rpc.py binds by hand: after Replies, the
+    bytes that they announce follow as raw messages, since wrapping them would copy them twice more.
 
-      rpc Read(stream Request) returns (stream Reply);
-      rpc Leftovers(LeftoversRequest) returns (stream Reply);
+      rpc Read(stream Request) returns (stream Replies);
+      rpc Leftovers(LeftoversRequest) returns (stream Replies);
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OPEN_FIELD_NUMBER: builtins.int
-    READ_FIELD_NUMBER: builtins.int
+    READS_FIELD_NUMBER: builtins.int
     FREED_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___Open:
         """In the first request only."""
 
     @property
-    def read(self) -> global___Read: ...
+    def reads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Read]: ...
     @property
     def freed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Shared-memory offsets that the consumer is done with."""
@@ -41,11 +41,11 @@ class Request(google.protobuf.message.Message):
         self,
         *,
         open: global___Open | None = ...,
-        read: global___Read | None = ...,
+        reads: collections.abc.Iterable[global___Read] | None = ...,
         freed: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["open", b"open", "read", b"read"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["freed", b"freed", "open", b"open", "read", b"read"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["freed", b"freed", "open", b"open", "reads", b"reads"]) -> None: ...
 
 global___Request = Request
 
@@ -268,6 +268,22 @@ class Door(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["address", b"address", "answer", b"answer", "token", b"token"]) -> None: ...
 
 global___Door = Door
+
+@typing.final
+class Replies(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: builtins.int
+    @property
+    def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reply]: ...
+    def __init__(
+        self,
+        *,
+        replies: collections.abc.Iterable[global___Reply] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replies", b"replies"]) -> None: ...
+
+global___Replies = Replies
 
 @typing.final
 class Reply(google.protobuf.message.Message):

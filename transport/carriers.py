@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.pipeline.rows import Items
-from feedline.protos.executor_pb2 import Door, Payload, Reply
+from feedline.protos.executor_pb2 import Door, Payload, Replies, Reply
 from feedline.transport import background, codec, doors
 from feedline.transport.arena import Arena, ArenaView
 from feedline.transport.buffers import LARGE_BYTES, Bytes, Outgoing, compressor
@@ -19,6 +19,8 @@ from feedline.transport.channels import PART_BYTES
 
 Write = Callable[[bytes], Awaitable[None]]
 Receive = Callable[[], Awaitable[bytes]]
+Packed = tuple[Reply, Sequence[Bytes]]
+"""A reply, and the bytes that follow it."""
 
 
 @dataclass
@@ -60,8 +62,12 @@ class Sender:
         payload.carrier = "grpc"
         return [each.contiguous() for each in buffers]
 
-    async def send(self, reply: Reply, buffers: Sequence[Bytes], write: Write) -> None:
-        await write(reply.SerializeToString())
+    async def send(self, packed: Sequence[Packed], write: Write) -> None:
+        await write(Replies(replies=[reply for reply, _ in packed]).SerializeToString())
+        for reply, buffers in packed:
+            await self._follow(reply.payload, buffers, write)
+
+    async def _follow(self, payload: Payload, buffers: Sequence[Bytes], write: Write) -> None:
         await _write_parts(buffers, write)
 
     def free(self, offsets: Iterable[int]) -> None:
@@ -162,12 +168,15 @@ class TcpSender(Sender):
         self._wire = _Wire(connection)
         connection.sendall(door.answer)
 
-    async def send(self, reply: Reply, buffers: Sequence[Bytes], write: Write) -> None:
-        if not reply.HasField("payload"):
-            return await super().send(reply, buffers, write)
-        reply.payload.carrier, secret = "tcp", _secret_parts(reply.payload)
-        await super().send(reply, buffers[:secret], write)
-        return await self._wire.send(buffers[secret:])
+    def _stage(self, buffers: list[Outgoing], payload: Payload) -> list[Bytes]:
+        staged = super()._stage(buffers, payload)
+        payload.carrier = "tcp"
+        return staged
+
+    async def _follow(self, payload: Payload, buffers: Sequence[Bytes], write: Write) -> None:
+        secret = _secret_parts(payload)
+        await _write_parts(buffers[:secret], write)
+        await self._wire.send(buffers[secret:])
 
     def close(self) -> None:
         self._wire.close()

@@ -1,7 +1,7 @@
 """The two calls of an executor, whose replies are followed by raw bytes. See executor.proto."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -43,6 +43,10 @@ async def next_message(call: Any) -> bytes:
     if message is grpc.aio.EOF:
         raise ConnectionResetError("the executor ended the call")
     return message  # type: ignore[no-any-return]
+
+
+async def next_replies(call: Any) -> Sequence[pb.Reply]:
+    return pb.Replies.FromString(await next_message(call)).replies
 
 
 def to_message(positions: Positions) -> pb.Positions:

@@ -1,6 +1,7 @@
 """An executor process. Its supervisor starts it, and it ends with its supervisor."""
 
 import faulthandler
+import gc
 import json
 import logging
 import os
@@ -47,6 +48,7 @@ def main() -> None:
             os._exit(1)
         signal.signal(signal.SIGTERM, lambda *_: background.submit(drain()))
         report.sendall(json.dumps({"address": service.address}).encode())
+    gc.freeze()  # What is here now stays, so full collections need not look through it.
     try:
         compute.run()
     except BaseException:  # User code called sys.exit, which counts as a crash.

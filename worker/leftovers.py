@@ -10,15 +10,14 @@ from feedline.pipeline import cursor as cursors
 from feedline.pipeline.errors import StateError
 from feedline.protos.executor_pb2 import LeftoversRequest, Read, Reply
 from feedline.transport import channels, executor_rpc
-from feedline.transport.buffers import Bytes
-from feedline.transport.carriers import Parcel, Receiver, Sender
+from feedline.transport.carriers import Packed, Parcel, Receiver, Sender
 from feedline.transport.credentials import Key
 from feedline.worker.library import Held
 
 _PATIENCE_SECONDS = 5
 
 
-def packed(held: Held, request: LeftoversRequest) -> tuple[Reply, list[Bytes]]:
+def packed(held: Held, request: LeftoversRequest) -> Packed:
     held.pipeline.code.activate()
     reply = Reply()
     entries = held.job.leftovers(request.epoch, request.lane, request.digest)
@@ -34,7 +33,7 @@ async def fetch(job: str, read: Read, own_address: str, key: Key) -> dict[int, P
             request = LeftoversRequest(job=job, epoch=read.epoch, lane=lane, digest=digest)
             call = executor_rpc.call_leftovers(channel, request, _PATIENCE_SECONDS)
             receive = functools.partial(executor_rpc.next_message, call)
-            payload = Reply.FromString(await receive()).payload
+            payload = (await executor_rpc.next_replies(call))[0].payload
             parcels[lane] = await Receiver("").receive(payload, receive)
 
     async with contextlib.AsyncExitStack() as stack:

@@ -9,15 +9,12 @@ from feedline.pipeline.chunk import Failure, failures_in
 from feedline.pipeline.errors import DivergenceError, ServiceError, StateError
 from feedline.pipeline.rows import as_list
 from feedline.protos.executor_pb2 import Read, Reply
-from feedline.transport.buffers import Bytes
-from feedline.transport.carriers import Parcel, Sender
+from feedline.transport.carriers import Packed, Parcel, Sender
 from feedline.worker import pipelines
 from feedline.worker.breadcrumb import Breadcrumb
 from feedline.worker.compute import Unfinished
 from feedline.worker.job import Entries
 from feedline.worker.library import Held
-
-_Packed = tuple[Reply, list[Bytes]]
 
 _TURN_SECONDS = 0.1
 _ABANDON_SECONDS = 1.0
@@ -40,9 +37,9 @@ class Reading:
         self._crumb = crumb
         self._began = 0.0
 
-    def answer(self, read: Read, parcels: Mapping[int, Parcel]) -> _Packed:
+    def answer(self, read: Read, parcels: Mapping[int, Parcel]) -> Packed:
         """`parcels` are the leftovers that other executors sent for a read of the closing lane."""
-        packed: _Packed | None
+        packed: Packed | None
         try:
             packed = self._answer(read, parcels)
         except DivergenceError:
@@ -57,7 +54,7 @@ class Reading:
             raise Unfinished
         return packed
 
-    def _answer(self, read: Read, parcels: Mapping[int, Parcel]) -> _Packed | None:
+    def _answer(self, read: Read, parcels: Mapping[int, Parcel]) -> Packed | None:
         job, self._began = self._held.job, time.monotonic()
         self._held.pipeline.code.activate()
         job.retire(frozenset().union(*self._held.readers.copy().values()))

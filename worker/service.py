@@ -12,7 +12,6 @@ import grpc
 from feedline.pipeline.errors import ServiceError
 from feedline.protos.executor_pb2 import LeftoversRequest, Open, Reply, Request
 from feedline.transport import addresses, arena, channels, executor_rpc
-from feedline.transport.buffers import Bytes
 from feedline.transport.carriers import Sender, ShmSender, TcpSender
 from feedline.transport.credentials import Key
 from feedline.transport.doors import Doorway
@@ -20,12 +19,10 @@ from feedline.worker import leftovers
 from feedline.worker.breadcrumb import Breadcrumb
 from feedline.worker.compute import Compute, Line
 from feedline.worker.library import Held, Library
+from feedline.worker.outbox import Outbox
 from feedline.worker.reading import Reading
 from feedline.worker.settings import Settings
 from feedline.worker.window import DEFAULT_CACHE_BYTES, Cache
-
-_MAX_UNSENT = 16
-"""Replies computed for one consumer and not yet sent. A stalled consumer holds no more."""
 
 
 class Service:
@@ -71,9 +68,9 @@ class Service:
             except (ServiceError, ImportError, OSError) as error:
                 named = isinstance(error, ServiceError)
                 message = str(error) if named else f"On worker {self._name}: {error}"
-                await context.write(Reply(error=message).SerializeToString())
+                await _say(Reply(error=message), context)
                 return
-            await context.write(Reply().SerializeToString())
+            await _say(Reply(), context)
             await self._serve(first.open.job, held, sender, requests, context)
 
     async def _sender(
@@ -83,11 +80,11 @@ class Service:
         plain = Sender(request.compression)
         doorway = self._doorway(request.carrier)
         if doorway is None:
-            await context.write(Reply().SerializeToString())
+            await _say(Reply(), context)
             await anext(requests, None)
             return plain
         with doorway.expect() as (door, arrival):
-            await context.write(Reply(door=door).SerializeToString())
+            await _say(Reply(door=door), context)
             verdict: asyncio.Future[Any] = asyncio.ensure_future(anext(requests, None))
             try:
                 await asyncio.wait([arrival, verdict], return_when=asyncio.FIRST_COMPLETED)
@@ -120,27 +117,27 @@ class Service:
         self, job: str, held: Held, sender: Sender, requests: AsyncIterator[Request], context: Any
     ) -> None:
         reading = Reading(self._name, job, held, sender, self._crumb)
-        replies: asyncio.Queue[asyncio.Future[tuple[Reply, list[Bytes]]] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(_MAX_UNSENT)
+        outbox = Outbox()
         line: Line = deque()
 
         async def take_in() -> None:
             fetched_for = None
             async for request in requests:
-                read, parcels = request.read, {}
                 sender.free(request.freed)
-                held.readers[sender] = frozenset([read.epoch, *read.live_epochs])
-                held.shared |= read.keep
-                if held.job.awaits_leftovers(read) and read.epoch != fetched_for:
-                    fetched_for = read.epoch
-                    parcels = await leftovers.fetch(job, read, self.address, self._key)
-                await room.acquire()
-                work = functools.partial(reading.answer, read, parcels)
-                replies.put_nowait(self._compute.submit(work, line))
+                for read in request.reads:
+                    parcels = {}
+                    held.readers[sender] = frozenset([read.epoch, *read.live_epochs])
+                    held.shared |= read.keep
+                    if held.job.awaits_leftovers(read) and read.epoch != fetched_for:
+                        fetched_for = read.epoch
+                        parcels = await leftovers.fetch(job, read, self.address, self._key)
+                    await outbox.wait_for_room()
+                    work = functools.partial(reading.answer, read, parcels)
+                    outbox.put(self._compute.submit(work, line))
 
         def end_intake(task: asyncio.Task[None]) -> None:
             self._intakes.discard(task)
-            replies.put_nowait(None)
+            outbox.end()
             if not task.cancelled():
                 task.exception()  # A request that does not parse ends the call, and that is all.
 
@@ -148,9 +145,9 @@ class Service:
         self._intakes.add(intake)
         intake.add_done_callback(end_intake)
         try:
-            while pending := await replies.get():
-                await sender.send(*await pending, context.write)
-                room.release()
+            while replies := await outbox.take():
+                await sender.send(replies, context.write)
+                del replies  # They may be large, and the next may be long in coming.
         finally:
             reading.closed = True
             intake.cancel()
@@ -161,4 +158,8 @@ class Service:
         if held := self._library.jobs.get(request.job):
             packed = await self._compute.submit(functools.partial(leftovers.packed, held, request))
             with channels.until_hang_up():
-                await Sender("").send(*packed, context.write)
+                await Sender("").send([packed], context.write)
+
+
+async def _say(reply: Reply, context: Any) -> None:
+    await Sender("").send([(reply, ())], context.write)

@@ -60,7 +60,7 @@ class _Reader:
                 state = source.save()
                 pacer.begin()
                 chunk = source.get(range(self.end, self.end + count))
-                pacer.end(count, chunk.elements)
+                pacer.end(count, chunk.items)
                 after = source.save()
                 with self.changed:
                     if len(chunk):

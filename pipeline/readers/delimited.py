@@ -29,6 +29,8 @@ class _Header(NamedTuple):
     delimiter: str
     mark: Json
     """Of the line after it."""
+    plain: bool = False
+    """Whether it is one line that leaves no doubt of the delimiter."""
 
 
 class _HeaderError(Exception):
@@ -199,9 +201,14 @@ class Csv(Textual):
         return self.too_long if sum(map(len, text)) > self.max_record_bytes else ""
 
     def _header(self, file: File, check: Check) -> _Header | Failure | None:
-        """None if the file has no lines to read."""
+        """None if the file has no lines to read. Every piece asks, and lines may be long."""
+        header = self._judged_header(file, check, 1)
+        plain = isinstance(header, _Header) and header.plain
+        return header if plain else self._judged_header(file, check, _SAMPLED_LINES)
+
+    def _judged_header(self, file: File, check: Check, sample: int) -> _Header | Failure | None:
         lines = Lines(self, Piece(file), None, check, glancing=True)
-        runs = self._first_runs(lines)
+        runs = self._first_runs(lines, sample)
         if not runs:
             return None
         (text, problems), number = _joined(runs), runs[0].number
@@ -209,9 +216,12 @@ class Csv(Textual):
             if number in problems and self.column_names is None:
                 raise _HeaderError(problems[number])
             delimiter = self.delimiter or self._delimiter(text[:_SAMPLED_LINES])
-            if self.column_names is not None:
-                return _Header(self.column_names, delimiter, lines.mark(runs[0]))
             _, used, names = next(self._rows(text[:_SAMPLED_LINES], delimiter, last=True))
+            alone = [each for each in _DELIMITERS if each in text[0]] == [delimiter]
+            divided = used == 1 and isinstance(names, list) and len(names) > 1
+            plain = divided and (alone or self.delimiter is not None)
+            if self.column_names is not None:
+                return _Header(self.column_names, delimiter, lines.mark(runs[0]), plain)
             if isinstance(names, str):
                 raise _HeaderError(names)
             if twice := [name for name, count in Counter(names).items() if count > 1]:
@@ -222,9 +232,9 @@ class Csv(Textual):
         except _HeaderError as error:
             return lines.failure(number, str(error))
         rest = _after(runs, used)
-        return _Header(names, delimiter, lines.mark(rest[0])) if rest else None
+        return _Header(names, delimiter, lines.mark(rest[0]), plain) if rest else None
 
-    def _first_runs(self, lines: Lines) -> list[Run]:
+    def _first_runs(self, lines: Lines, sample: int) -> list[Run]:
         """Enough lines to judge by, from the first that is neither skipped nor blank."""
         runs: list[Run] = []
         for run in lines:
@@ -238,7 +248,7 @@ class Csv(Textual):
             else:
                 runs.append(run)
             count, size = sum(len(r.lines) for r in runs), sum(len(r.data) for r in runs)
-            if count > _SAMPLED_LINES or (count > 1 and size > self.max_record_bytes):
+            if count > sample or (count > 1 and size > self.max_record_bytes):
                 break
         return runs
 

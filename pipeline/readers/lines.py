@@ -31,6 +31,7 @@ MAX_COUNTED_BYTES = 1 << 30
 
 _COUNTED_AT_ONCE = 4 << 20
 _GLANCE_BYTES = 4096
+_LONG_LINE = 1024
 _BREAK = re.compile(rb"\r\n?|\n")
 
 
@@ -175,7 +176,7 @@ class Lines:
             while offset < end and (data := _read(opened, most)):
                 last = data.rfind(b"\n") + 1
                 last = max(last, data.rfind(b"\r", last) + 1)
-                first = _BREAK.search(data) if last else None
+                first = _first_break(data) if last else None
                 if not skipping and len(held) + (first.start() if first else len(data)) > limit:
                     size, held, skipping = len(held), bytearray(), True
                     yield offset, self._form.too_long
@@ -202,11 +203,29 @@ def _regular_lines(data: bytes) -> list[str] | None:
         text = data.decode()
     except UnicodeDecodeError:
         return None
-    lines = text.split("\r\n" if "\r" in text else "\n")
+    if "\r" not in text and "\n" not in text[:_LONG_LINE]:
+        lines = _long_lines(text)
+    else:
+        lines = text.split("\r\n" if "\r" in text else "\n")
     inside = "".join(lines) if "\r" in text else ""
     if "\ufeff" in text or "\r" in inside or "\n" in inside:
         return None
     return lines if lines[-1] else lines[:-1]
+
+
+def _long_lines(text: str) -> list[str]:
+    """As `split`, which looks at one character at a time."""
+    lines, start = [], 0
+    while (end := text.find("\n", start)) >= 0:
+        lines.append(text[start:end])
+        start = end + 1
+    return [*lines, text[start:]]
+
+
+def _first_break(data: bytes) -> re.Match[bytes] | None:
+    """`find` is thirty times as fast as the pattern alone, which tells on long lines."""
+    found = [index for index in (data.find(b"\n"), data.find(b"\r")) if index >= 0]
+    return _BREAK.match(data, min(found)) if found else None
 
 
 def _mistake(opened: io.BufferedReader) -> str:

@@ -159,7 +159,8 @@ def test_malformed_requests_are_refused_and_other_jobs_go_on(cluster, own_key, t
         archive.writestr("../escaped.py", "")
 
     def error_of(*requests):
-        return executor.Reply.FromString(call(channel, "Executor/Read", *requests)[0][-1]).error
+        last = call(channel, "Executor/Read", *requests)[0][-1]
+        return executor.Replies.FromString(last).replies[-1].error
 
     with (
         channel_to(cluster.address, own_key, own_key) as dispatcher,
@@ -183,7 +184,7 @@ def test_malformed_requests_are_refused_and_other_jobs_go_on(cluster, own_key, t
             ({"positions": {"listed": bytes(16)}}, "ascending"),
             ({"lane": 99}, "no lane 99"),
         ):
-            assert message in error_of(*opening, executor.Request(read=read))
+            assert message in error_of(*opening, executor.Request(reads=[read]))
     assert not list(tmp_path.rglob("escaped.py"))
     assert outcomes(bystander, 50_000) == list(range(1, 50_001))
     assert cluster.executors() == [running]
