@@ -43,6 +43,8 @@ if os.path.exists(os.path.join(__path__[0], os.pardir, "protos", "executor.proto
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("feedline")
+    if name == "images":
+        return importlib.import_module("feedline.images")
     if name not in __all__:
         raise AttributeError(f"module 'feedline' has no attribute {name!r}")
     home = importlib.import_module(f"feedline.{_HOMES.get(name, 'pipeline.errors')}")

@@ -4,6 +4,7 @@ from workloads import (
     busy_trainer,
     coordinated_reads,
     corrupt_jpeg,
+    diagnosis,
     dispatcher_load,
     jpeg,
     large_batches,
@@ -40,6 +41,7 @@ _MODULES = [
     resume,
     slow_worker,
     pause,
+    diagnosis,
     readers,
     matrix,
 ]
