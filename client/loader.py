@@ -14,7 +14,12 @@ from feedline.transport import usage
 
 
 class DataServiceDataset(Dataset):
-    """One consumer of a job. It connects at its first `next()`; later ops run in this process."""
+    """One consumer of a job. It connects at its first `next()`; later ops run in this process.
+
+    >>> with Dataset.range(3).distribute("inline") as loader:
+    ...     list(loader)
+    [0, 1, 2]
+    """
 
     def __init__(self, plan: Plan, options: Options, connect: Callable[[], Service]) -> None:
         self._subscription = Subscription(plan, options, connect)
@@ -56,7 +61,12 @@ class DataServiceDataset(Dataset):
         }
 
     def explain(self) -> None:
-        """Prints how the job runs."""
+        """Prints how the job runs.
+
+        >>> Dataset.range(3).distribute("inline").explain()
+        Indexed.
+          range(values=range(0, 3))
+        """
         plan, layout = self._subscription.plan, self._subscription.layout
         how = f"A stream in {layout.lanes} lanes, in blocks of {layout.block_length}."
         print(
@@ -66,7 +76,14 @@ class DataServiceDataset(Dataset):
         )
 
     def close(self) -> None:
-        """Leaves the job. In a first-come queue, what was not delivered goes back to the others."""
+        """Leaves the job. In a first-come queue, what was not delivered goes back to the others.
+
+        >>> loader = Dataset.range(3).distribute("inline")
+        >>> loader.close()
+        >>> list(loader)
+        Traceback (most recent call last):
+        ValueError: The loader is closed.
+        """
         if self._progress.current is not None:
             self._progress.current.close()
         self._subscription.close()

@@ -21,6 +21,7 @@ class Adapted(DataServiceDataset):
 
     @property
     def num_consumers(self) -> int:
+        """The number of ranks, as given or as read from the framework."""
         return self._subscription.options.count
 
     def steps_before(self, state: Mapping[str, Any]) -> int:

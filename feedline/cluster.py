@@ -41,6 +41,7 @@ class LocalCluster:
             raise ServiceError("The local worker did not start. Its message is above.")
 
     def close(self) -> None:
+        """Ends its processes, as leaving the `with` block does."""
         self._children.close()
 
     def __enter__(self) -> Self:

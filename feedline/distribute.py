@@ -61,7 +61,12 @@ def register_dataset(
 
 
 def from_dataset_id(address: str | None, dataset_id: str, **given: Any) -> DataServiceDataset:
-    """A loader for a registered pipeline. It takes the options of `distribute`, and no code."""
+    """A loader for a registered pipeline. It takes the options of `distribute`, and no code.
+
+    >>> name = register_dataset(None, Dataset.range(4), "four")
+    >>> list(from_dataset_id(None, "four", consumer_index=1, num_consumers=2))
+    [1, 3]
+    """
     options, name, cluster = (
         Options.of(given),
         DatasetName(id=_checked_id(dataset_id)),

@@ -22,15 +22,25 @@ class _Pass(Pass):
 
 
 class Loader(Adapted):
-    """It and its iterators have `get_state` and `set_state`."""
+    """It and its iterators have `get_state` and `set_state`.
+
+    >>> loader, resumed = (distribute(Dataset.range(3), "inline") for _ in range(2))
+    >>> next(iter(loader))
+    0
+    >>> resumed.set_state(loader.get_state())
+    >>> list(resumed)
+    [1, 2]
+    """
 
     def __iter__(self) -> _Pass:
         return _Pass(self._op, self._progress, self._signature)
 
     def get_state(self) -> dict[str, Any]:
+        """As `state_dict`."""
         return self.state_dict()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """As `load_state_dict`."""
         self.load_state_dict(state)
 
 

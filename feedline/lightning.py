@@ -122,9 +122,11 @@ class Loader:
         self._resumed_at, self._states = done, {done: state["loader"]}
 
     def stats(self) -> dict[str, Any]:
+        """As `DataServiceDataset.stats`."""
         return self._loader.stats()
 
     def close(self) -> None:
+        """As `DataServiceDataset.close`."""
         self._loader.close()
 
 

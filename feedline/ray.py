@@ -22,6 +22,8 @@ from feedline.pipeline.errors import ServiceError
 from feedline.transport import addresses, credentials
 from feedline.worker.settings import DRAIN_SECONDS
 
+__all__ = ["WorkerPool"]
+
 MAX_WORKERS = 10_000
 _log = logging.getLogger("feedline")
 _POLL_SECONDS = 0.1

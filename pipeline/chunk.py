@@ -130,7 +130,10 @@ def compact(positions: Ints) -> Positions:
     if last - first == len(positions) - 1:
         return range(first, last + 1)
     step = int(positions[1]) - first
-    return range(first, last + 1, step) if (np.diff(positions) == step).all() else positions
+    even = last - first == step * (len(positions) - 1)
+    if even and (positions[1:] - positions[:-1] == step).all():
+        return range(first, last + 1, step)
+    return positions
 
 
 def end_of(positions: Positions) -> int:

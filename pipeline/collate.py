@@ -14,6 +14,7 @@ from feedline.pipeline.chunk import Positions, as_array
 from feedline.pipeline.rows import Rows
 
 _PLAIN_NUMBERS = frozenset({int, float, bool})
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def stack(values: Sequence[Any] | Rows, padding: Padding | None = None, path: st
         return numbers if exact else np.array(values, object)
     if type(None) in kinds or kinds <= {str, bytes}:
         return list(values)
+    if kinds == {np.ndarray}:
+        return _stack_arrays(values, padding, path)
     first = values[0]
     if trees.is_tensor(first):
         return _stack_tensors(values, padding, path)
@@ -128,7 +131,7 @@ def _stack_fields(
 
 
 def _common_shape(arrays: Sequence[Any], padding: Padding | None, path: str) -> tuple[int, ...]:
-    shapes = list(dict.fromkeys([tuple(array.shape) for array in arrays]))
+    shapes = list(map(tuple, dict.fromkeys(map(_shape, arrays))))
     for other in shapes[1:]:
         if padding is None or len(other) != len(shapes[0]):
             advice = "" if padding else " Use padded_batch, or a collate_fn."
@@ -141,17 +144,27 @@ def _common_shape(arrays: Sequence[Any], padding: Padding | None, path: str) -> 
     return shape
 
 
+def _common_dtype(arrays: Sequence[Any]) -> Any:
+    if operator.countOf(map(_dtype, arrays), arrays[0].dtype) == len(arrays):
+        return arrays[0].dtype
+    # An empty list becomes a float array, which must not turn its batch of integers into floats.
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    return dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+
+
 def _pad_into(batch: Any, arrays: Sequence[Any]) -> Any:
+    if batch.ndim == 2:  # The usual case, at a third of the cost.
+        for index, array in enumerate(arrays):
+            batch[index, : len(array)] = array
+        return batch
     for row, array in zip(batch, arrays):
         row[tuple(map(slice, array.shape))] = array
     return batch
 
 
-def _stack_arrays(arrays: list[Any], padding: Padding | None, path: str) -> Any:
+def _stack_arrays(arrays: Sequence[Any], padding: Padding | None, path: str) -> Any:
     shape = _common_shape(arrays, padding, path)
-    # An empty list becomes a float array, which must not turn its batch of integers into floats.
-    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
-    dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+    dtype = _common_dtype(arrays)
     if padding is None or not shape:
         return np.array(arrays, dtype)
     batch = np.zeros((len(arrays), *shape), dtype)

@@ -35,7 +35,11 @@ _MAX_CYCLE_LENGTH = 65536
 
 
 class Dataset(FileSources):
-    """A pipeline. Ops return new datasets, and each pass over one is its next epoch."""
+    """A pipeline. Ops return new datasets, and each pass over one is its next epoch.
+
+    >>> list(Dataset.range(4).map(lambda x: x * x).batch(2))
+    [array([0, 1]), array([4, 9])]
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._op,)

@@ -86,7 +86,14 @@ class Epochs(Described):
         return exported(op, self._progress.state(), signature)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass start where `state_dict()` was called."""
+        """Makes the next pass start where `state_dict()` was called.
+
+        >>> ds, resumed = Dataset.range(3), Dataset.range(3)
+        >>> _ = list(ds)
+        >>> resumed.load_state_dict(ds.state_dict())
+        >>> resumed.epoch
+        1
+        """
         self._progress.load(checked_state(self._op, state, self._signature))
 
     def stats(self) -> dict[str, Any]:

@@ -17,7 +17,8 @@ Hashes = NDArray[np.uint64]
 MASK = 2**64 - 1
 _STEP = 0x9E3779B97F4A7C15
 _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_U = {n: np.uint64(n) for n in (_STEP, _FIRST, _SECOND, 27, 30, 31)}
+# NumPy would turn a scalar into such an array in each operation.
+_U = {n: np.array(n, np.uint64) for n in (_STEP, _FIRST, _SECOND, 27, 30, 31)}
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
 
@@ -30,7 +31,7 @@ def derive(*parts: int | str) -> int:
 def hashes(key: int, values: Ints | Hashes) -> Hashes:
     """The SplitMix64 output of each value under `key`."""
     x: Hashes = values.view(np.uint64) * _U[_STEP]
-    x += np.uint64(key)
+    x += np.array(key, np.uint64)
     x ^= x >> _U[30]
     x *= _U[_FIRST]
     x ^= x >> _U[27]
@@ -47,7 +48,7 @@ def below(key: int, values: Ints, limit: int) -> Ints:
 @functools.lru_cache(maxsize=8)
 def _sorted_by_hash(key: int, size: int) -> Ints:
     """A Feistel network over a few values is far from uniform. The hashes are distinct."""
-    return np.argsort(hashes(key, np.arange(size)))
+    return hashes(key, np.arange(size)).argsort()
 
 
 def permute(key: int, size: int, indices: Ints) -> Ints:

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -44,13 +45,29 @@ def test_links_between_pages_lead_somewhere():
     [
         "pipeline.dataset",
         "pipeline.epochs",
+        "pipeline.errors",
         "pipeline.per_process",
+        "pipeline.readers.format",
+        "pipeline.readers.sources",
+        "pipeline.rows",
         "client.loader",
         "cluster",
         "distribute",
     ],
 )
-def test_docstring_examples_run(name):
+def test_docstring_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     module = importlib.import_module(f"feedline.{name}")
     failed, attempted = doctest.testmod(module, extraglobs={n: getattr(fl, n) for n in fl.__all__})
     assert attempted and not failed
+
+
+def test_every_public_name_has_an_example():
+    methods = [
+        getattr(kind, name)
+        for kind in (fl.Dataset, fl.DataServiceDataset)
+        for name in dir(kind)
+        if not name.startswith("_")
+    ]
+    public = [*(getattr(fl, name) for name in fl.__all__), *methods]
+    assert [each for each in public if ">>>" not in (inspect.getdoc(each) or "")] == []

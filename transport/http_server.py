@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import ipaddress
 import socket
 import socketserver
 import threading
@@ -24,6 +25,7 @@ MAX_REQUESTS_PER_SECOND = 200
 LOOP_SECONDS = 3.0
 """An event loop that takes longer to get to a request counts as stuck."""
 _CLIENT_SECONDS = 10
+_PRIVATE_DOMAINS = (".internal", ".local", ".localhost", ".svc")
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -103,12 +105,16 @@ class _Server(socketserver.ThreadingTCPServer):
         super().__init__((host, port), _Handler)
 
     def answers_to(self, authority: str) -> bool:
-        """A site can point its own name at loopback (DNS rebinding), and then sends that name."""
-        if not addresses.is_loopback(str(self.server_address[0])):
-            return True
+        """A site can point its own name at this port (DNS rebinding), and then sends that name.
+
+        That also reaches a container's port that is published on loopback, so it always counts.
+        """
         name = authority.lower()
         name = name[1:].partition("]")[0] if name.startswith("[") else name.partition(":")[0]
-        return name == self._host or addresses.is_loopback(name) or addresses.is_wildcard(name)
+        with contextlib.suppress(ValueError):
+            return bool(ipaddress.ip_address(name).version)
+        private = ("." not in name and name != "") or name.endswith(_PRIVATE_DOMAINS)
+        return private or name in (self._host, socket.gethostname().lower())
 
     def process_request(self, request: Any, client_address: Any) -> None:
         # The oldest connection gives way. Refusing the newest would let stalled ones fail a probe.
@@ -151,7 +157,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _response(self) -> Response:
         if not self.server.answers_to(self.headers.get("Host", "localhost")):
             return Response(
-                b"This port answers only to localhost. For other names, pass --http-host.\n",
+                b"This port does not answer to that name. Use its address, or --http-host NAME.\n",
                 status=HTTPStatus.FORBIDDEN,
             )
         route = self.server.routes.get(self.path.partition("?")[0])

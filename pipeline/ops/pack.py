@@ -70,7 +70,7 @@ class _Packing(Gathering):
         columns = [
             tokens,
             numbers.astype(np.int32).repeat(sizes),
-            (np.arange(filled) - starts.repeat(sizes)).astype(np.int32),
+            np.arange(filled, dtype=np.int32) - starts.astype(np.int32).repeat(sizes),
         ]
         if filled < total:
             pads = (self._op.padding_value, 0, 0)

@@ -9,6 +9,7 @@ from feedline.pipeline.checks import MAX_POSITION
 from feedline.pipeline.chunk import Chunk, Positions, as_array, end_of, split_at
 from feedline.pipeline.context import Context
 from feedline.pipeline.op import Node, Unary, gather
+from feedline.pipeline.ops.sources import Source
 from feedline.pipeline.stream import Reading
 
 
@@ -24,13 +25,14 @@ class Shuffle(Unary):
         source, key = context.open(self.input), context.key(self, self.seed)
         window = self.buffer_size or MAX_POSITION
         if self.indexed:
-            return _Permuting(source, window, key)
+            return _Permuting(source, window, key, isinstance(self.input, Source))
         return _Buffering(context, source, window, key)
 
 
 class _Permuting(Node):
-    def __init__(self, source: Node, window: int, key: int) -> None:
+    def __init__(self, source: Node, window: int, key: int, any_order: bool) -> None:
         self.inputs = (source,)
+        self._any_order = any_order
         self._window = window
         self._key = key
 
@@ -44,7 +46,8 @@ class _Permuting(Node):
             here, positions = split_at(positions, start + window)
             key, size = keys.derive(self._key, start), min(window, end - start)
             parts.append(start + keys.permute(key, size, as_array(here) - start))
-        return gather(self.inputs[0], np.concatenate(parts))
+        wanted = parts[1] if len(parts) == 2 else np.concatenate(parts)
+        return self.inputs[0].get(wanted) if self._any_order else gather(self.inputs[0], wanted)
 
     def pass_over(self, position: int) -> None:
         pass

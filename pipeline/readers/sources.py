@@ -27,7 +27,10 @@ class FileSources(Epochs):
     def list_files(cls, pattern: Pattern, *, storage_options: StorageOptions = None) -> Self:
         """The sorted absolute paths or URLs that match one pattern or several. None is an error.
 
-        Example: `Dataset.list_files("photos/**/*.jpg").shuffle().map(decode)`
+        >>> import os, pathlib
+        >>> pathlib.Path("a.jpg").touch()
+        >>> list(Dataset.list_files("**/*.jpg").map(os.path.basename))
+        ['a.jpg']
         """
         return cls(Listing.of(pattern, storage_options))
 
@@ -45,7 +48,10 @@ class FileSources(Epochs):
     ) -> Self:
         """Each line that is not blank, without its line break.
 
-        Example: `Dataset.from_text("books/*.txt.gz", shuffle=True).map(tokenize)`
+        >>> with open("book.txt", "w") as file:
+        ...     print("one", "", "two", sep="\\n", file=file)
+        >>> list(Dataset.from_text("*.txt"))
+        ['one', 'two']
         """
         form = Text(compression, max_record_bytes, encoding, bool(keep_blank_lines))
         return cls._read(form, pattern, shuffle, storage_options)
@@ -63,7 +69,10 @@ class FileSources(Epochs):
     ) -> Self:
         """The JSON value on each line.
 
-        Example: `Dataset.from_jsonl("s3://corpus/*.jsonl.zst").map(lambda row: row["text"])`
+        >>> with open("rows.jsonl", "w") as file:
+        ...     print('{"text": "one"}', file=file)
+        >>> list(Dataset.from_jsonl("*.jsonl"))
+        [{'text': 'one'}]
         """
         form = JsonLines(compression, max_record_bytes, encoding)
         return cls._read(form, pattern, shuffle, storage_options)
@@ -90,7 +99,10 @@ class FileSources(Epochs):
         come before the header. `quoted_newlines=False` promises that no field holds a line break,
         which lets remote and very large files be cut into pieces.
 
-        Example: `Dataset.from_csv("labels.csv").map(lambda row: (row["path"], int(row["label"])))`
+        >>> with open("labels.csv", "w") as file:
+        ...     print("path;label", "a.jpg;0", sep="\\n", file=file)
+        >>> list(Dataset.from_csv("labels.csv"))
+        [{'path': 'a.jpg', 'label': '0'}]
         """
         names = _names("column_names", column_names)
         dialect = delimiter, quotechar, names, skip_lines, bool(quoted_newlines)
@@ -113,7 +125,10 @@ class FileSources(Epochs):
         With `batch_size` it gives dicts of columns without making rows first, which is much quicker
         than `batch`. The last batch of each row group may be short.
 
-        Example: `Dataset.from_parquet("clicks/*.parquet", columns=["user", "item"]).batch(512)`
+        >>> import pyarrow.parquet
+        >>> pyarrow.parquet.write_table(pyarrow.table({"user": [7], "item": [3]}), "a.parquet")
+        >>> list(Dataset.from_parquet("*.parquet", columns=["user"]))
+        [{'user': 7}]
         """
         size = checks.optional_integer("batch_size", batch_size, 1)
         form = Parquet(compression, _names("columns", columns), size)
@@ -131,7 +146,11 @@ class FileSources(Epochs):
     ) -> Self:
         """WebDataset samples: `a.jpg` and `a.cls` give `{"__key__": "a", "jpg": ..., "cls": ...}`.
 
-        Example: `Dataset.from_tar("shards/*.tar", shuffle=True).map(lambda s: decode(s["jpg"]))`
+        >>> import tarfile
+        >>> with tarfile.open("shard.tar", "w") as tar:
+        ...     tar.addfile(tarfile.TarInfo("a.jpg"))
+        >>> list(Dataset.from_tar("*.tar"))
+        [{'__key__': 'a', 'jpg': b''}]
         """
         return cls._read(Tar(compression, max_record_bytes), pattern, shuffle, storage_options)
 
@@ -147,7 +166,10 @@ class FileSources(Epochs):
     ) -> Self:
         """The bytes of each record, with both its checksums verified.
 
-        Example: `Dataset.from_tfrecord("train-*").map(tf.train.Example.FromString)`
+        >>> with open("train-0", "wb") as file:  # One record, of no bytes.
+        ...     _ = file.write(bytes.fromhex("0000000000000000 29039807 d8ea82a2"))
+        >>> list(Dataset.from_tfrecord("train-*"))
+        [b'']
         """
         return cls._read(TfRecord(compression, max_record_bytes), pattern, shuffle, storage_options)
 

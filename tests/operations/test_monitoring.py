@@ -98,11 +98,19 @@ def test_the_port_is_read_only_and_shows_no_code_or_secret(live, get, own_key):
         assert get(live.http_port, path).status == 404
 
 
-def test_the_port_is_on_loopback_and_answers_to_no_other_name(live, get):
+def test_the_port_is_on_loopback_and_answers_to_no_name_that_a_site_could_own(live, get):
     sockets = psutil.Process(live.dispatcher.pid).net_connections()
     listening = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
     assert [ip for ip, port in listening if port == live.http_port] == ["127.0.0.1"]
-    for name in ("localhost", "LOCALHOST:9", "127.0.0.1:9", "[::1]:9"):
+    for name in (
+        "localhost",
+        "LOCALHOST:9",
+        "127.0.0.1:9",
+        "[::1]:9",
+        "head",
+        "10.0.0.1",
+        "a.b.svc",
+    ):
         assert get(live.http_port, "/status.json", Host=name).status == 200
     for name in ("site.example", "127.0.0.1.site.example:9", "localhost.site.example", ""):
         assert {get(live.http_port, path, Host=name).status for path in PATHS} == {403}
