@@ -75,9 +75,7 @@ class Link:
             while not self.refusal:
                 call, known = executor_rpc.call_read(channel), self.problem
                 receiver = Receiver(self._options.compression or "")
-                # The call's own `add_done_callback` would put it in a cycle, with its socket.
-                ended = asyncio.create_task(call.code())
-                ended.add_done_callback(lambda _, each=receiver: each.interrupt())  # type: ignore[misc]
+                call.add_done_callback(lambda _, receiver=receiver: receiver.interrupt())
                 try:
                     await self._open(call, receiver, opening)
                     changed([])
