@@ -226,12 +226,13 @@ def function_name(fn: Any) -> str:
 def walk(root: Op) -> list[Op]:
     """Each op once, after its inputs."""
     seen: dict[Op, None] = {}
-
-    def visit(op: Op) -> None:
-        if op not in seen:
-            for upstream in op.inputs:
-                visit(upstream)
-            seen[op] = None
-
-    visit(root)
+    _visit(root, seen)
     return list(seen)
+
+
+def _visit(op: Op, seen: dict[Op, None]) -> None:
+    # As a closure it would be a cycle, which keeps a dropped loader connected for a while.
+    if op not in seen:
+        for upstream in op.inputs:
+            _visit(upstream, seen)
+        seen[op] = None

@@ -34,7 +34,9 @@ class Service:
         self._key = key
         self._compute = compute
         self._crumb = crumb
-        dispatcher = channels.dispatcher_stub(channels.connect(settings.dispatcher, key))
+        dispatcher = channels.dispatcher_stub(
+            channels.connect_to_dispatcher(settings.dispatcher, key)
+        )
         budget = DEFAULT_CACHE_BYTES if settings.cache_bytes is None else settings.cache_bytes
         self._library = Library(self._name, dispatcher, compute, Cache(budget), crumb)
         self._doorways: dict[str, Doorway] = {}

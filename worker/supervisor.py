@@ -160,7 +160,7 @@ class Supervisor:
             self._changed.clear()
             await self._changed.wait()
         address, complain_at = self._settings.dispatcher, time.monotonic() + 1
-        async with channels.connect(address, self._key) as channel:
+        async with channels.connect_to_dispatcher(address, self._key) as channel:
             while True:
                 try:
                     await self._stay(channels.dispatcher_stub(channel).Attend())

@@ -165,3 +165,9 @@ def test_nor_does_one_that_was_refused(small_address, job):
         next(iter(loader))
         with pytest.raises(fl.ServiceError, match="another pipeline"):
             next(iter(D.range(4).distribute(small_address, job_name=job)))
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_nor_does_one_that_was_dropped(small_address, job):
+    for dataset, options in [(D.range(10**6), {}), (stream(D.range(99)), {"job_name": job})]:
+        assert len(outcomes(dataset.distribute(small_address, **options).map(abs), 50)) == 50
