@@ -8,7 +8,11 @@ from feedline.client.options import Options
 from feedline.protos.executor_pb2 import Reply
 
 READ_SECONDS = 0.025
-READ_BYTES = 8 << 20
+_SECONDS_PER_EXECUTOR = 0.005
+_LONGEST_READ_SECONDS = 0.5
+"""A read costs the trainer most of a millisecond, so the more executors, the longer each read."""
+_READ_BYTES, _EASY_READ_BYTES = 8 << 20, 32 << 20
+"""Small reads stay in the processor's cache, and large ones interrupt a busy trainer less."""
 _MAX_COUNT = 32768
 _MAX_SEGMENT = 4 * _MAX_COUNT
 _SEGMENT_SECONDS = 0.25
@@ -27,6 +31,7 @@ class Flow:
         self._depth = _MIN_DEPTH
         """Reads to have outstanding for each executor."""
         self._largest = 0
+        self._read_bytes: float = _READ_BYTES
         self.cost = 0.0
         self.element_bytes = 0.0
 
@@ -39,6 +44,10 @@ class Flow:
             self.element_bytes = max(size, 0.8 * self.element_bytes + 0.2 * size)
             self._largest = max(self._largest, reply.count)
 
+    def handed(self, *, waited: bool) -> None:
+        eased = self._read_bytes * (0.7 if waited else 1.1)
+        self._read_bytes = min(max(eased, _READ_BYTES), _EASY_READ_BYTES)
+
     def starved(self) -> None:
         """The consumer waited for one slow read while the other executors ran out of work."""
         self._depth = min(self._depth + 1, _MAX_DEPTH)
@@ -48,13 +57,15 @@ class Flow:
         return self._options.max_buffer_bytes or automatic
 
     def max_reply_bytes(self, executors: int) -> int:
-        return min(4 * READ_BYTES, self.budget(executors) // 2)
+        return min(2 * _EASY_READ_BYTES, self.budget(executors) // 2)
 
-    def sizes(self, executors: int, tasks: int | None, ranks: int, block: int) -> tuple[int, int]:
+    def sizes(
+        self, executors: int, tasks: int | None, ranks: int, block: int, steps: int | None
+    ) -> tuple[int, int]:
         """In steps: the length of a segment, and how far to read ahead.
 
         A segment is spread over `tasks`, each of which also computes for all of `ranks`. With no
-        tasks it is a single read that any executor can answer.
+        tasks it is a single read that any executor can answer. An epoch has `steps`, if known.
         """
         if not self._largest:
             return 1, min(2, self._options.max_outstanding_requests or 2)
@@ -64,19 +75,28 @@ class Flow:
         # What this rank's reads make a lane compute for the others must fit in its window.
         room = max(room / ranks, min(room, 2))
         # A segment is handed out whole, so the time that it takes is the trainer's longest wait.
-        seconds = min(READ_SECONDS, _SEGMENT_SECONDS * executors / (tasks or 1))
+        longest = _SEGMENT_SECONDS * executors / (tasks or 1)
+        seconds = min(self._read_seconds(executors, steps), longest)
         count = min(
             seconds / max(self.cost, 1e-9),
-            READ_BYTES / self.element_bytes,
+            self._read_bytes / self.element_bytes,
             room / max(reads, 1),
             _GROWTH * self._largest,
             _MAX_COUNT,
             _MAX_SEGMENT / width,
         )
         count = max(1, int(count))
-        segment = math.ceil(count * width) if count > 1 else 1
+        segment = math.ceil(count * width)
+        if count == 1:  # Only as many lanes as can answer at once.
+            segment = max(1, min(segment, int(executors * seconds / max(self.cost, 1e-9))))
         ahead = min(max(reads * max(count, block), _MIN_DEPTH, _SEGMENTS_AHEAD * segment), room)
         if limit := self._options.max_outstanding_requests:
             ahead = min(ahead, limit * count)
         ahead = max(1, int(ahead))
         return min(segment, ahead), ahead
+
+    def _read_seconds(self, executors: int, steps: int | None) -> float:
+        seconds = min(_SECONDS_PER_EXECUTOR * executors, _LONGEST_READ_SECONDS)
+        if steps is not None:  # A short epoch must still reach every executor.
+            seconds = min(seconds, steps * self.cost / (2 * executors))
+        return max(seconds, READ_SECONDS)

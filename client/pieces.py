@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -58,7 +59,9 @@ class Pieces:
         self._book = book
         self._lanes: defaultdict[int, deque[Piece]] = defaultdict(deque)
         self._highest: defaultdict[int, int] = defaultdict(int)
-        self._outstanding: list[Piece] = []
+        self._outstanding: dict[int, Piece] = {}
+        """By their ids, until the trainer's thread has seen them in `_arrived`."""
+        self._arrived: deque[int] = deque()
         self._unsent: list[Ticket] = []
 
     def cover(self, lane: int, positions: Positions, first: int, until: int) -> list[Piece]:
@@ -105,7 +108,8 @@ class Pieces:
             self._book.link_up(read, first)
         self._unsent.append(Ticket(read, task, supply.flow.cost * len(positions)))
         piece = Piece(lane, positions, until, self._unsent[-1])
-        self._outstanding.append(piece)
+        self._outstanding[id(piece)] = piece
+        self._unsent[-1].future.add_done_callback(partial(_note, self._arrived, id(piece)))
         self._lanes[lane].append(piece)
         self._highest[lane] = max(self._highest[lane], until)
         return piece
@@ -116,17 +120,17 @@ class Pieces:
             self._supply.service.submit(tickets)
 
     def outstanding(self) -> int:
-        return sum(not piece.ticket.future.done() for piece in self._outstanding if piece.ticket)
+        return len(self._outstanding) - len(self._arrived)
 
     def take_in_arrived(self) -> None:
         """Errors are left for whoever needs that piece."""
-        for piece in self._outstanding:
-            future = piece.ticket and piece.ticket.future
-            if future and future.done() and not future.cancelled() and not future.exception():
+        while self._arrived:
+            piece = self._outstanding.pop(self._arrived.popleft(), None)
+            future = piece and piece.ticket and piece.ticket.future
+            if piece and future and not future.cancelled() and not future.exception():
                 reply = future.result().reply
                 if not (reply.error or reply.diverged):
                     self.take_in(piece)
-        self._outstanding = [piece for piece in self._outstanding if piece.ticket]
 
     def take_in(self, piece: Piece) -> None:
         if piece.ticket is None:
@@ -164,10 +168,14 @@ class Pieces:
                 pieces.popleft()
 
     def cancel(self) -> None:
-        for piece in self._outstanding:
+        for piece in self._outstanding.copy().values():
             if piece.ticket:
                 piece.ticket.future.cancel()
-        self._outstanding, self._lanes = [], defaultdict(deque)
+        self._outstanding, self._lanes = {}, defaultdict(deque)
+
+
+def _note(arrived: deque[int], piece: int, _: object) -> None:
+    arrived.append(piece)
 
 
 def _without(ours: Positions, theirs: Positions) -> Positions:

@@ -35,7 +35,9 @@ class Reader:
         tasks, ranks = service.executors if service.stripes else None, 1
         if not self.book.indexed:
             tasks, ranks = self.book.order.live(self._position), self._steps.count
-        segment, ahead = flow.sizes(service.executors, tasks, ranks, self.book.layout.block_length)
+        block, total = self.book.layout.block_length, self.book.total
+        steps = total // self._steps.count if total and self.book.indexed else None
+        segment, ahead = flow.sizes(service.executors, tasks, ranks, block, steps)
         limit = self.share.limit(ahead, service.executors, tasks or 1)
         if limit < ahead:
             spread = 1 if tasks else service.executors
@@ -121,6 +123,7 @@ class Reader:
         waits = any(piece.ticket and not piece.ticket.future.done() for piece in pieces)
         for piece in pieces:
             self._pieces.take_in(piece)
+        self._supply.flow.handed(waited=waits)
         if waits:
             idle = self._pieces.outstanding() < self._supply.service.executors
             if idle and len(self._planned) > 2 and not self._exhausted:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from concurrent.futures import InvalidStateError
 
 from feedline.client.flow import READ_SECONDS
@@ -127,33 +128,34 @@ class Router:
             self._pending = []
         if self._pause is not None or not self._pending:
             return
-        ready = [link for link in self.links.values() if link.ready]
+        free = {
+            link: None for link in self.links.values() if link.ready and _has_room(link, _OWNED)
+        }
         room = len(self._pending)
         if limit := self._options.max_outstanding_requests:
             room = limit - sum(len(link.tickets) for link in self.links.values())
         waiting: list[Ticket] = []
-        busy: set[Link] = set()
-        full = False
-        for ticket in self._pending:
-            if ticket.future.cancelled():
-                continue
-            link = None
-            if room > 0 and ticket.task is not None and ticket.task < len(self._roster.tasks):
-                link = self._owner(ticket.task)
-                if link and (link in busy or not _has_room(link, _OWNED)):
-                    busy.add(link)
-                    link = None
-            elif room > 0 and not full:
-                link = self._least_busy(ready)
-                full = link is None
-            if link is None:
+        blocked: set[int | None] = set()  # The tasks whose reads have to wait.
+        pending = iter(self._pending)
+        for ticket in pending if room > 0 and free else ():
+            owned = ticket.task is not None and ticket.task < len(self._roster.tasks)
+            task, link = ticket.task if owned else None, None
+            if task not in blocked:
+                if ticket.future.cancelled():
+                    continue
+                link = self._least_busy(free) if task is None else self._owner(task)
+            if link is None or link not in free:
+                blocked.add(task)
                 waiting.append(ticket)
-            else:
-                ticket.read.crashing[:] = self._crashing
-                self._freshen(ticket.read)
-                link.send(ticket)
-                room -= 1
-        self._pending = waiting
+                continue
+            ticket.read.crashing[:] = self._crashing
+            self._freshen(ticket.read)
+            link.send(ticket)
+            if not _has_room(link, _OWNED):
+                del free[link]
+            if not (room := room - 1) or not free:
+                break
+        self._pending = [*waiting, *pending]
 
     def _freshen(self, read: Read) -> None:
         """A read was made well ahead of its turn. A later restart point shortens any replay."""
@@ -165,7 +167,7 @@ class Router:
         link = self.links.get(self._roster.owner(task, self.links) or "")
         return link if link and link.ready else None
 
-    def _least_busy(self, ready: list[Link]) -> Link | None:
+    def _least_busy(self, ready: Iterable[Link]) -> Link | None:
         free = [link for link in ready if _has_room(link, _UNOWNED)]
         near = self._host is not None
         # Among idle ones, the longest idle; and under "auto" this host's before all others.

@@ -44,5 +44,5 @@ class Cache:
                 window.digests.pop(position, None)
 
     def discard(self, windows: set[Window]) -> None:
-        self._chunks = deque(chunk for chunk in self._chunks if chunk[0] not in windows)
+        self._chunks = deque(chunk for chunk in self._chunks.copy() if chunk[0] not in windows)
         self.nbytes = sum(chunk[2] for chunk in self._chunks)

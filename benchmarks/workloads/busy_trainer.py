@@ -2,7 +2,8 @@
 
 The trainer and all its threads have one core and the cluster has another, so that executors do not
 count as the loader's cost. Short windows with and without data alternate, so that a slow spell of
-the machine falls on both.
+the machine falls on both. The time lost is steady. The work lost also shows the caches that the
+loader cools, but on a shared machine it swings by ten points.
 """
 
 import os
@@ -21,7 +22,8 @@ from workload import Figures, Row, Target, Workload
 BYTES_PER_SECOND = 500 * MB
 WINDOW_SECONDS = 0.4
 PAIRS = 10
-LOST = "work lost %"
+LOST = "time lost %"
+WORK_LOST = "work lost %"
 FED = "fed MB/s"
 
 
@@ -39,16 +41,22 @@ def pin(core: int) -> None:
         os.sched_setaffinity(thread.id, [core])
 
 
-def train(fetch: Callable[[], object], step_seconds: float) -> tuple[float, float]:
-    """Fetches on a fixed schedule, and computes in between. Gives work and steps a second."""
+def train(fetch: Callable[[], object], step_seconds: float) -> tuple[float, float, float]:
+    """Fetches on a fixed schedule, and computes in between.
+
+    Gives the share of the time in which it was computing, and its work and steps a second.
+    """
     work, steps, start = 0, round(WINDOW_SECONDS / step_seconds), time.perf_counter()
+    computing = 0.0
     for step in range(1, steps + 1):
         fetch()
+        began = time.thread_time()
         while time.perf_counter() < start + step * step_seconds:
             for _ in range(200):
                 work += 1
+        computing += time.thread_time() - began
     seconds = time.perf_counter() - start
-    return work / seconds, steps / seconds
+    return computing / seconds, work / seconds, steps / seconds
 
 
 def fed(size: int, protocol: str) -> Figures:
@@ -58,16 +66,17 @@ def fed(size: int, protocol: str) -> Figures:
     with feedline.loader(dataset, data_transfer_protocol=protocol) as loader:
         pin(trainer_core)
         window = partial(train, step_seconds=size / BYTES_PER_SECOND)
-        fetch, lost, rates = iter(loader).__next__, [], []
+        fetch, pairs = iter(loader).__next__, []
         for _ in range(PAIRS + 1):
             # What was read ahead would hide a loader that falls behind, so the first one is spent.
             window(fetch)
             window(fetch)
-            work, steps = window(fetch)
+            share, work, steps = window(fetch)
             time.sleep(WINDOW_SECONDS)  # The loader catches up, and is then idle.
-            lost.append(100 * (1 - work / window(int)[0]))
-            rates.append(steps * size / MB)
-    return {LOST: statistics.median(lost[1:]), FED: statistics.median(rates[1:])}
+            idle_share, idle_work, _ = window(int)
+            lost = 100 * (1 - share / idle_share), 100 * (1 - work / idle_work)
+            pairs.append((*lost, steps * size / MB))
+    return dict(zip((LOST, WORK_LOST, FED), map(statistics.median, zip(*pairs[1:]))))
 
 
 def costs(row: str, at_most: float | None = None) -> Target:

@@ -16,10 +16,12 @@ from systems import ENDLESS, dataloader, feedline, grain, ray, tf_data
 from workload import Figures, Row, Target, Workload, beats_best_peer, ratio
 
 SHAPE = (64, 224, 224, 3)
+# A constant would shrink twentyfold under tf.data service's default compression. Pixels do not.
+NOISE = np.random.default_rng(0).integers(256, size=(1, *SHAPE[1:]), dtype=np.uint8)
 
 
 def make_batch(index: int) -> np.ndarray:
-    return np.full(SHAPE, index % 256, np.uint8)
+    return (NOISE + np.uint8(index % 256)).repeat(SHAPE[0], axis=0)
 
 
 def touch_pages(batches: Iterable[Any]) -> Iterator[int]:
@@ -59,7 +61,10 @@ def with_ray() -> Figures:
 def with_tf_data(**options: Any) -> Figures:
     import tensorflow as tf
 
-    dataset = tf.data.Dataset.range(ENDLESS).map(lambda i: tf.fill(SHAPE, tf.cast(i, tf.uint8)))
+    def make(index: Any) -> Any:  # Quicker than tile or a broadcast.
+        return tf.concat([NOISE + tf.cast(index, tf.uint8)] * SHAPE[0], axis=0)
+
+    dataset = tf.data.Dataset.range(ENDLESS).map(make)
     return meter(tf_data.loader(dataset, **options))
 
 
