@@ -11,7 +11,7 @@ READ_SECONDS = 0.025
 _SECONDS_PER_EXECUTOR = 0.005
 _LONGEST_READ_SECONDS = 0.5
 """A read costs the trainer most of a millisecond, so the more executors, the longer each read."""
-_READ_BYTES, _EASY_READ_BYTES = 8 << 20, 32 << 20
+_READ_BYTES, _EASY_READ_BYTES = 20 << 20, 32 << 20
 """Small reads stay in the processor's cache, and large ones interrupt a busy trainer less."""
 _MAX_COUNT = 32768
 _MAX_SEGMENT = 4 * _MAX_COUNT

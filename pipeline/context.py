@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from feedline.pipeline import keys, pacing
 from feedline.pipeline.chunk import SOURCE_BITS
@@ -34,6 +35,8 @@ class Runtime:
     pacers: dict[Op | None, Pacer] = field(default_factory=dict)
     """What one lane or repetition has learnt of an op's speed serves the next."""
     tallies: dict[Op, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    schedules: WeakValueDictionary[Hashable, Any] = field(default_factory=WeakValueDictionary)
+    """What one lane has worked out of an indexed mix serves the others."""
     replaying: bool = False
     dropped: int = 0
     """How many failures `ignore_errors` has dropped, replays aside."""
@@ -113,11 +116,13 @@ class Context(NamedTuple):
     def closing(self) -> bool:
         return self.lane == self.lanes
 
-    def open(self, op: Op) -> Node:
+    def open(self, op: Op, opener: Callable[["Context"], Node] | None = None) -> Node:
+        """`opener` stands in for the op's own, where its reader knows a quicker way."""
+        opener = opener or op.open
         if self.outer is not None:  # An inner dataset's time is that of the op that made it.
-            return op.open(self)
+            return opener(self)
         tally = self.run.runtime.tallies[op] if op.timed else self.tally
-        node = op.open(self._replace(opening=self.opening if op.indexed else op, tally=tally))
+        node = opener(self._replace(opening=self.opening if op.indexed else op, tally=tally))
         return Timed(node, tally, self.tally, op.indexed) if op.timed else node
 
     def pacer(self) -> Pacer:

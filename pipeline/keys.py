@@ -19,7 +19,7 @@ _STEP = 0x9E3779B97F4A7C15
 _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 # NumPy would turn a scalar into such an array in each operation.
 _U = {n: np.array(n, np.uint64) for n in (_STEP, _FIRST, _SECOND, 27, 30, 31)}
-_SORTED_UP_TO = 4096
+SORTED_UP_TO = 4096
 _ROUNDS = 6
 
 
@@ -28,8 +28,8 @@ def derive(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode())
 
 
-def hashes(key: int, values: Ints | Hashes) -> Hashes:
-    """The SplitMix64 output of each value under `key`."""
+def hashes(key: int | Hashes, values: Ints | Hashes) -> Hashes:
+    """The SplitMix64 output of each value under its key."""
     x: Hashes = values.view(np.uint64) * _U[_STEP]
     x += np.array(key, np.uint64)
     x ^= x >> _U[30]
@@ -47,13 +47,21 @@ def below(key: int, values: Ints, limit: int) -> Ints:
 
 @functools.lru_cache(maxsize=8)
 def _sorted_by_hash(key: int, size: int) -> Ints:
-    """A Feistel network over a few values is far from uniform. The hashes are distinct."""
-    return hashes(key, np.arange(size)).argsort()
+    return permutations([key], size)[0]  # type: ignore[no-any-return]
+
+
+def permutations(keys: list[int], size: int) -> Ints:
+    """A row for each key, as `permute` gives it for a size of up to `SORTED_UP_TO`.
+
+    A Feistel network over so few values is far from uniform. The hashes are distinct.
+    """
+    values = np.arange(size)[None].repeat(len(keys), axis=0)
+    return hashes(np.array(keys, np.uint64)[:, None], values).argsort()
 
 
 def permute(key: int, size: int, indices: Ints) -> Ints:
     """Where a keyed permutation of `range(size)` sends each index, without building it."""
-    if size <= _SORTED_UP_TO:
+    if size <= SORTED_UP_TO:
         return _sorted_by_hash(key, size)[indices]
     side = math.isqrt(size - 1) + 1
     left, right = np.divmod(indices, side)

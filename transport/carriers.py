@@ -8,11 +8,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from feedline.pipeline.rows import Items
 from feedline.protos.executor_pb2 import Door, Payload, Replies, Reply
-from feedline.transport import background, codec, doors
+from feedline.transport import background, codec, doors, pool
 from feedline.transport.arena import Arena, ArenaView
 from feedline.transport.buffers import LARGE_BYTES, Bytes, Outgoing, compressor
 from feedline.transport.channels import PART_BYTES
@@ -203,7 +201,7 @@ class Receiver:
         if payload.carrier == "shm" and self._arena:
             buffers = list(map(self._arena.array, payload.offsets, payload.sizes))
         else:
-            buffers = [np.empty(size, np.uint8) for size in payload.sizes]
+            buffers = list(map(pool.array, payload.sizes))
             secret = _secret_parts(payload) if payload.carrier == "tcp" else len(buffers)
             await _read_parts(buffers[:secret], receive)
             if self._wire:

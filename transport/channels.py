@@ -18,7 +18,7 @@ from feedline.protos import dispatcher_pb2_grpc
 from feedline.transport import addresses
 from feedline.transport.credentials import SERVER_NAME, Key
 
-PART_BYTES = 2 << 20
+PART_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = 32 << 20
 """Elements and pipelines travel in parts. The largest whole message holds restart points."""
 

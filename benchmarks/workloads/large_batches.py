@@ -61,8 +61,8 @@ def with_ray() -> Figures:
 def with_tf_data(**options: Any) -> Figures:
     import tensorflow as tf
 
-    def make(index: Any) -> Any:  # Quicker than tile or a broadcast.
-        return tf.concat([NOISE + tf.cast(index, tf.uint8)] * SHAPE[0], axis=0)
+    def make(index: Any) -> Any:  # Several times quicker than tile or concat.
+        return tf.broadcast_to(NOISE + tf.cast(index, tf.uint8), SHAPE)
 
     dataset = tf.data.Dataset.range(ENDLESS).map(make)
     return meter(tf_data.loader(dataset, **options))

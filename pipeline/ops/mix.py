@@ -18,6 +18,7 @@ from feedline.pipeline.ops.selectors import BLOCK
 from feedline.pipeline.stream import Stream
 
 _RECENT_BLOCKS = 16
+_SHARED_BLOCKS = 256
 _CACHED_BLOCKS = 1024
 _LONG_STEP = 32 * BLOCK
 _position = operator.attrgetter("position")
@@ -34,7 +35,7 @@ class Mix(Combining):
         nodes = [context.open(op) for op in self.branches]
         schedule = self.schedule(nodes, context)
         if self.indexed:
-            return _Looking(schedule, self.length, context)
+            return _Looking(self, schedule, context)
         return _Playing(schedule, nodes, context)
 
     def _outlasts(self, ops: list[Op]) -> bool:
@@ -111,14 +112,20 @@ class _Playing(Stream):
 class _Looking(Node):
     """Finds any position from the nearest known place. Only the selector is ever scanned."""
 
-    def __init__(self, schedule: Schedule, length: int | None, context: Context) -> None:
+    def __init__(self, op: Mix, schedule: Schedule, context: Context) -> None:
         self._schedule = schedule
-        self._length = length
+        self._length = op.length
         self._runtime = context.run.runtime
         self._places = [schedule.start]
         self._recent: deque[Place] = deque(maxlen=_RECENT_BLOCKS)
         self._goes_back = False  # As under a shuffle. Until then, little is worth keeping.
         self._blocks: OrderedDict[Place, tuple[Steps, Place]] = OrderedDict()
+        self._most_blocks = _RECENT_BLOCKS
+        if context.lanes > 1 and context.outer is None and isinstance(op, Sample):
+            # Every lane goes through the whole schedule to find its share.
+            name = op, context.epoch, context.seed, context.salt
+            self._blocks = self._runtime.schedules.setdefault(name, self._blocks)
+            self._most_blocks = _SHARED_BLOCKS
 
     def _find(self, position: int) -> tuple[Place, Steps | None]:
         """The block that holds `position` and its start, or the end of the mix."""
@@ -129,7 +136,7 @@ class _Looking(Node):
             place = max(place, *recent, key=_position)
         elif self._recent:
             self._goes_back = True
-        while not (place := self._schedule.leap(place, position)).ended:
+        while not (place := self._leap(place, position)).ended:
             self._runtime.check()
             if position - place.position >= _LONG_STEP and isinstance(self._schedule, Chosen):
                 after = self._schedule.step(place, _LONG_STEP)[1]
@@ -143,10 +150,14 @@ class _Looking(Node):
             place = after
         return place, None
 
+    def _leap(self, place: Place, position: int) -> Place:
+        near = position - place.position < 2 * BLOCK and place in self._blocks
+        return place if near else self._schedule.leap(place, position)
+
     def _block(self, place: Place) -> tuple[Steps, Place]:
         if place not in self._blocks:
             self._blocks[place] = self._schedule.step(place, BLOCK)
-            if len(self._blocks) > (_CACHED_BLOCKS if self._goes_back else _RECENT_BLOCKS):
+            if len(self._blocks) > (_CACHED_BLOCKS if self._goes_back else self._most_blocks):
                 self._blocks.popitem(last=False)
         return self._blocks[place]
 

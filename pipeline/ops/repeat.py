@@ -1,19 +1,25 @@
 """`repeat`."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
+import numpy as np
+
+from feedline.pipeline import keys
 from feedline.pipeline.checks import MAX_POSITION
 from feedline.pipeline.chunk import Chunk, Failure, Positions, as_array, split_at
 from feedline.pipeline.context import Context
+from feedline.pipeline.keys import Ints
 from feedline.pipeline.op import Json, Node, Unary
 from feedline.pipeline.ops.concatenate import Chain
+from feedline.pipeline.ops.shuffle import Shuffle
 from feedline.pipeline.ops.sources import Source
 
 NOTHING_TO_REPEAT = (
     "repeat() has nothing to repeat: its input is empty, or every element was filtered out or "
     "failed."
 )
+_SHORT = 1024
 _EMPTY_ROUNDS = 64
 """In L lanes, a lane misses a lone record L times this often in a row with a chance of e^-64."""
 
@@ -35,7 +41,15 @@ class Repeat(Unary):
     def open(self, context: Context) -> Node:
         if isinstance(self.input, Source):
             return _Cycling(self, context.open(self.input))
+        shuffle = self.input
+        if isinstance(shuffle, Shuffle) and isinstance(shuffle.input, Source):
+            if 0 < (shuffle.length or 0) <= min(_SHORT, shuffle.buffer_size or _SHORT):
+                return context.open(shuffle, partial(_Reshuffling, self, shuffle))
         return _Repeating(self, context)
+
+    def context_of(self, repetition: int, context: Context) -> Context:
+        epoch = (context.epoch * (self.count or 2**32) + repetition) % (2**63 - 25)
+        return context._replace(epoch=epoch)
 
 
 class _Cycling(Node):
@@ -47,10 +61,34 @@ class _Cycling(Node):
         self._length = MAX_POSITION if op.length is None else op.length
 
     def get(self, positions: Positions) -> Chunk:
-        return self._source.get(as_array(split_at(positions, self._length)[0]) % self._period)
+        positions = as_array(split_at(positions, self._length)[0])
+        return self._source.get(self._indices(*np.divmod(positions, self._period)))
+
+    def _indices(self, repetitions: Ints, offsets: Ints) -> Ints:
+        return offsets
 
     def size(self, cap: int) -> int:
         return min(self._length, cap)
+
+
+class _Reshuffling(_Cycling):
+    """The same for a short source that is shuffled, such as the small part of a mix."""
+
+    def __init__(self, op: Repeat, shuffle: Shuffle, context: Context) -> None:
+        super().__init__(op, context.open(shuffle.input))
+        self._key = lambda number: shuffle.window_key(
+            shuffle.key(op.context_of(number, context)), 0
+        )
+
+    def _indices(self, repetitions: Ints, offsets: Ints) -> Ints:
+        numbers, rows = np.unique(repetitions, return_inverse=True)
+        for first in range(0, len(numbers), _SHORT):
+            orders = keys.permutations(
+                list(map(self._key, numbers[first:][:_SHORT].tolist())), self._period
+            )
+            part = slice(*rows.searchsorted([first, first + _SHORT]))
+            offsets[part] = orders[rows[part] - first, offsets[part]]
+        return offsets
 
 
 class _Repeating(Chain):
@@ -78,8 +116,7 @@ class _Repeating(Chain):
         if count is None and number - self._empty_since[0] >= patience:
             return _Failing()
         context.run.runtime.check()
-        epoch = (context.epoch * (count or 2**32) + number) % (2**63 - 25)
-        return context._replace(epoch=epoch).open(self._op.input)
+        return self._op.context_of(number, context).open(self._op.input)
 
     def save(self) -> Json:
         state = super().save()

@@ -21,8 +21,15 @@ class Shuffle(Unary):
     buffer_size: int | None
     seed: int | None
 
+    def key(self, context: Context) -> int:
+        return context.key(self, self.seed)
+
+    @staticmethod
+    def window_key(key: int, start: int) -> int:
+        return keys.derive(key, start)
+
     def open(self, context: Context) -> Node:
-        source, key = context.open(self.input), context.key(self, self.seed)
+        source, key = context.open(self.input), self.key(context)
         window = self.buffer_size or MAX_POSITION
         if self.indexed:
             return _Permuting(source, window, key, isinstance(self.input, Source))
@@ -44,7 +51,7 @@ class _Permuting(Node):
         while len(positions):
             start = int(positions[0]) // window * window
             here, positions = split_at(positions, start + window)
-            key, size = keys.derive(self._key, start), min(window, end - start)
+            key, size = Shuffle.window_key(self._key, start), min(window, end - start)
             parts.append(start + keys.permute(key, size, as_array(here) - start))
         wanted = parts[1] if len(parts) == 2 else np.concatenate(parts)
         return self.inputs[0].get(wanted) if self._any_order else gather(self.inputs[0], wanted)
@@ -63,5 +70,5 @@ class _Buffering(Reading):
         positions, chunk = self.next_input(self._window)
         if not positions:
             return None
-        key = keys.derive(self._key, positions.start)
+        key = Shuffle.window_key(self._key, positions.start)
         return chunk.take(keys.permute(key, len(chunk), np.arange(len(chunk))))

@@ -300,3 +300,15 @@ def test_the_deepest_pipeline_runs():
     for _ in range(99):
         ds = ds.filter(bool)
     assert list(ds) == list(ds.distribute("inline", lanes=1)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("size", [1, 3, 1024])
+@pytest.mark.parametrize("count", [None, 2000])
+def test_a_short_shuffled_source_repeats_as_any_other_input_does(size, count):
+    shuffled = fl.Dataset.range(size).shuffle()
+    quick, general = (
+        ds.repeat(count).with_seed(3).shard(size + 1, 0).take(1100).batch(1100)
+        for ds in (shuffled, shuffled.map(int))
+    )
+    for _ in range(2):
+        assert [batch.tolist() for batch in quick] == [batch.tolist() for batch in general]
