@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
+
 from feedline.pipeline import rows
 from feedline.pipeline.rows import Items
 
@@ -15,6 +17,10 @@ CHUNK_BYTES = 4 << 20
 MARK_SECONDS = 0.01
 _GROWTH = 4
 _MAX_SAVING_SHARE = 0.05
+
+# Until glibc has seen one large block freed, it gives memory back to the kernel so eagerly that
+# every chunk must fault its pages in again. This block is never touched, and so takes no memory.
+np.empty(30 << 20, np.uint8)
 
 
 class Pacer:

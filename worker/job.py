@@ -123,5 +123,5 @@ class Job:
 
     def _drop(self, epochs: list[int]) -> None:
         windows = {task.window for epoch in epochs for task in self._epochs.pop(epoch).values()}
-        if any(window.elements for window in windows):
+        if any(window.chunks for window in windows):
             self._cache.discard(windows)

@@ -7,14 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from feedline.pipeline import cursor as cursors
 from feedline.pipeline import rows, trees
 from feedline.pipeline.chunk import (
     Positions,
-    as_array,
-    compact,
     end_of,
     scale,
     split_at,
@@ -25,14 +21,13 @@ from feedline.pipeline.cursor import Cursor
 from feedline.pipeline.errors import DivergenceError, ServiceError
 from feedline.pipeline.op import Node
 from feedline.pipeline.pacing import MarkTimer
-from feedline.pipeline.rows import Items, as_list
+from feedline.pipeline.rows import Items
 from feedline.protos.executor_pb2 import Read, Reply, RestartPoint
 from feedline.transport.limits import MAX_RESTART_POINT_BYTES
-from feedline.worker.window import Cache, Window
+from feedline.worker.window import Cache, Window, filled
 
 MAX_CURSORS = 4
 _MAX_RESTART_POINTS = 64
-_MISSING = object()
 
 
 @dataclass
@@ -55,29 +50,6 @@ class Task(ABC):
     def rest(self) -> None:
         """Closes the nodes. The window stays, and the next read opens what it needs."""
 
-    def _lookup(self, positions: Positions) -> tuple[list[Any], Positions]:
-        """What the window has, with gaps, and the positions of the gaps."""
-        if not self.window.elements:
-            return [], positions
-        get, wanted = self.window.elements.get, as_array(positions)
-        found = [get(position, _MISSING) for position in wanted.tolist()]
-        gaps = np.fromiter([element is _MISSING for element in found], bool, len(found))
-        return ([], positions) if gaps.all() else (found, compact(wanted[gaps]))
-
-    @staticmethod
-    def _fill(answer: Answer, found: list[Any], computed: Items) -> None:
-        """The elements, up to the first gap that was not computed."""
-        if not found:
-            answer.elements = computed
-            return
-        answer.elements, fresh = [], iter(as_list(computed))
-        for element in found:
-            if element is not _MISSING:
-                answer.reply.hits += 1
-            elif (element := next(fresh, _MISSING)) is _MISSING:
-                break
-            answer.elements.append(element)
-
 
 class IndexedTask(Task):
     def __init__(self, cache: Cache, new_context: Callable[[], Context]) -> None:
@@ -97,7 +69,8 @@ class IndexedTask(Task):
         answer.reply.reached = self._node.size(until)
         if answer.reply.reached < until:
             answer.reply.length = answer.reply.reached
-        found, missing = self._lookup(split_at(positions, answer.reply.reached)[0])
+        positions = split_at(positions, answer.reply.reached)[0]
+        found, missing = self.window.lookup(positions)
         computed: list[Any] = []
         while len(missing) and answer.reply.nbytes <= read.max_bytes:
             part, missing = missing[: self._pacer.size], missing[self._pacer.size :]
@@ -107,11 +80,11 @@ class IndexedTask(Task):
             if len(elements) < len(part):
                 raise DivergenceError
             if read.keep:
-                self._cache.add(self.window, as_array(part).tolist(), elements, ())
+                self._cache.add(self.window, part, elements)
             answer.reply.nbytes += trees.total_nbytes(elements)
             computed += elements
         answer.computed = len(computed)
-        self._fill(answer, found, computed)
+        answer.elements, answer.reply.hits = filled(found, computed, len(positions))
         return answer
 
 
@@ -138,11 +111,12 @@ class LaneTask(Task):
             goal = max(until, read.witness)
             if self._end is not None:
                 goal = min(goal, self._end.position)
-            found, missing = self._lookup(split_at(positions, goal)[0])
+            positions = split_at(positions, goal)[0]
+            found, missing = self.window.lookup(positions)
             computed = self._compute(read, missing, goal, answer, deadline)
             if computed is None:
                 return None
-            self._fill(answer, found, computed)
+            answer.elements, answer.reply.hits = filled(found, computed, len(positions))
         self._describe(read, until, answer.reply)
         return answer
 
@@ -174,10 +148,8 @@ class LaneTask(Task):
             answer.reply.nbytes += rows.nbytes(wanted)
             computed.append(wanted)
             skip = 0 if read.keep else max(stop or read.until, read.since, start) - start
-            if kept := range(start + skip, cursor.position):
-                self._cache.add(
-                    self.window, kept, as_list(elements[skip:]), digests[skip:].tolist()
-                )
+            kept = range(start + skip, cursor.position)
+            self._cache.add(self.window, kept, elements[skip:], digests[skip:])
         return rows.joined(computed)
 
     def _step(self, cursor: Cursor, most: int) -> tuple[Items, Any]:
@@ -230,8 +202,8 @@ class LaneTask(Task):
     def _describe(self, read: Read, until: int, reply: Reply) -> None:
         reply.reached = self._reached
         for position in {read.since, read.until, read.witness}.difference(reply.digests):
-            if position - 1 in self.window.digests:
-                reply.digests[position] = self.window.digests[position - 1]
+            if (digest := self.window.digest_before(position)) is not None:
+                reply.digests[position] = digest
         if self._end is not None and self.final_digest is not None:
             reply.length = self._end.position
             reply.digests[reply.length] = self.final_digest

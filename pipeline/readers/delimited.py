@@ -202,7 +202,7 @@ class Csv(Textual):
 
     def _header(self, file: File, check: Check) -> _Header | Failure | None:
         """None if the file has no lines to read. Every piece asks, and lines may be long."""
-        header = self._judged_header(file, check, 1)
+        header = self._judged_header(file, check, 0)
         plain = isinstance(header, _Header) and header.plain
         return header if plain else self._judged_header(file, check, _SAMPLED_LINES)
 
@@ -231,8 +231,8 @@ class Csv(Textual):
                 )
         except _HeaderError as error:
             return lines.failure(number, str(error))
-        rest = _after(runs, used)
-        return _Header(names, delimiter, lines.mark(rest[0]), plain) if rest else None
+        rest = _after(runs, used) or [runs[-1].after(len(runs[-1].lines))]
+        return _Header(names, delimiter, lines.mark(rest[0]), plain)
 
     def _first_runs(self, lines: Lines, sample: int) -> list[Run]:
         """Enough lines to judge by, from the first that is neither skipped nor blank."""

@@ -29,7 +29,7 @@ from feedline.pipeline.readers.store import File
 MAX_COUNTED_BYTES = 1 << 30
 """A piece that starts deeper in its file than this does not read the rest to number its lines."""
 
-_COUNTED_AT_ONCE = 4 << 20
+_MOST_AT_ONCE = 4 << 20
 _GLANCE_BYTES = 4096
 _LONG_LINE = 1024
 _BREAK = re.compile(rb"\r\n?|\n")
@@ -170,7 +170,7 @@ class Lines:
             self._form.max_record_bytes,
         )
         held = bytearray()
-        most = min(BLOCK_BYTES, limit, _GLANCE_BYTES if self._glancing else limit)
+        most = usual = min(BLOCK_BYTES, limit, _GLANCE_BYTES if self._glancing else limit)
         try:
             opened.seek(offset)
             while offset < end and (data := _read(opened, most)):
@@ -186,11 +186,13 @@ class Lines:
                     offset, data, last = offset + size, data[size:], max(0, last - size)
                 if last and offset < end:
                     whole, held = b"".join([held, memoryview(data)[:last]]), bytearray()
-                    if found := _BREAK.search(whole, min(len(whole), end - offset - 1)):
+                    if found := _first_break(whole, min(len(whole), end - offset - 1)):
                         whole = whole[: found.end()]
                     yield offset, whole
-                    offset += len(whole)
+                    offset, most = offset + len(whole), usual
                 held += data[last:]
+                if len(held) > most:  # A long line is read in ever larger steps.
+                    most = min(len(held), _MOST_AT_ONCE, limit)
             if held and offset < end:
                 yield offset, bytes(held)
         except DamageError as error:
@@ -222,9 +224,9 @@ def _long_lines(text: str) -> list[str]:
     return [*lines, text[start:]]
 
 
-def _first_break(data: bytes) -> re.Match[bytes] | None:
+def _first_break(data: bytes, start: int = 0) -> re.Match[bytes] | None:
     """`find` is thirty times as fast as the pattern alone, which tells on long lines."""
-    found = [index for index in (data.find(b"\n"), data.find(b"\r")) if index >= 0]
+    found = [index for index in (data.find(b"\n", start), data.find(b"\r", start)) if index >= 0]
     return _BREAK.match(data, min(found)) if found else None
 
 
@@ -245,9 +247,9 @@ def _read(opened: io.BufferedReader, most: int) -> bytes:
 
 def _breaks_before(file: File, offset: int, check: Check) -> int:
     count = 0
-    for start in range(0, offset, _COUNTED_AT_ONCE):
+    for start in range(0, offset, _MOST_AT_ONCE):
         check()
-        count += _breaks_in(file, start, min(_COUNTED_AT_ONCE, offset - start))
+        count += _breaks_in(file, start, min(_MOST_AT_ONCE, offset - start))
     return count
 
 

@@ -53,10 +53,14 @@ class Raw(Seekable):
         return len(view)
 
     def _read_local(self, view: memoryview) -> None:
-        with open(self._file.path, "rb") as opened:
-            opened.seek(self.position)
-            count = opened.readinto(view)
-            self._verify(os.fstat(opened.fileno()).st_size)
+        descriptor, count = os.open(self._file.path, os.O_RDONLY), 0
+        try:
+            while more := os.preadv(descriptor, [view[count:]], self.position + count):
+                if (count := count + more) == len(view):
+                    break
+            self._verify(os.fstat(descriptor).st_size)
+        finally:
+            os.close(descriptor)
         _verify_count(count, len(view))
 
     def _read_remote(self, view: memoryview) -> None:
