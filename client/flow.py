@@ -21,6 +21,8 @@ _MIN_DEPTH, _MAX_DEPTH = 4, 32
 _SEGMENTS_AHEAD = 3
 _BUDGET = 256 << 20
 _BUDGET_PER_EXECUTOR = 64 << 20
+_AHEAD_SHARE = 0.75
+"""The rest is for what is being handed out, and for memory on its way back to an executor."""
 _OVERHEAD_BYTES = 64
 
 
@@ -71,7 +73,7 @@ class Flow:
             return 1, min(2, self._options.max_outstanding_requests or 2)
         width = (tasks or 1) / ranks
         reads = self._depth * executors if tasks is None else _SEGMENTS_AHEAD * width
-        room = self.budget(executors) / self.element_bytes
+        room = _AHEAD_SHARE * self.budget(executors) / self.element_bytes
         # What this rank's reads make a lane compute for the others must fit in its window.
         room = max(room / ranks, min(room, 2))
         # A segment is handed out whole, so the time that it takes is the trainer's longest wait.

@@ -65,6 +65,9 @@ def outlook(usages: Sequence[Usage], lanes: int | None, executors: int, others: 
             f"{waits} while executors are idle. Look at the network, the carrier and "
             "max_buffer_bytes."
         )
+    elif wanted <= executors and others > WAITING * executors:
+        limit = "executors"
+        advice = f"{waits}, while other jobs keep executors busy. It needs {wanted} for itself."
     else:
         limit, advice = "executors", f"{waits}. {_count(wanted)} would end that"
         if lanes and needed > lanes:

@@ -100,10 +100,12 @@ class ArenaView:
 
     def _let_go(self, offset: int) -> None:
         stop = self._held.pop(offset)
+        # The executor hears of it only with the next read, which is too late for a huge array.
+        unwanted = self._closed or stop - offset > _POOLED_BYTES // 2
+        if unwanted and os.getpid() == self._pid:  # A forked child shares pages with its parent.
+            _release(self._memory, offset, stop)
         if not self._closed:
             self._freed.append(offset)
-        elif os.getpid() == self._pid:  # A forked child shares these pages with its parent.
-            _release(self._memory, offset, stop)
 
     def freed(self) -> list[int]:
         return [self._freed.popleft() for _ in range(len(self._freed))]

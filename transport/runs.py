@@ -28,6 +28,8 @@ def packed(values: list[Any]) -> tuple[Outgoing, list[int], int]:
     """The arguments of `Runs`, for values that are made of built-in types only."""
     file, ends = io.BytesIO(), [0]
     pickler = _PlainPickler(file, protocol=5)
+    # Without a memo, which only containers need.
+    pickler.fast = type(values[0]) is str and set(map(type, values)) == {str}
     for start in range(0, len(values), RUN):
         pickler.dump(values[start : start + RUN])
         pickler.clear_memo()

@@ -40,13 +40,13 @@ def read(count: int, size: int, stream: bool = False, **options: Any) -> Figures
                 if index % (count // PAUSES) == 0:
                     time.sleep(0.5)  # The trainer falls behind, so every buffer fills.
             rise = {process: peak_rss(process.pid) - idle for process, idle in before.items()}
-    # One element may always be read ahead, beside the one in use or being made.
+    # One element may always be read ahead, beside the one in use. An executor is making a third.
     ahead = max(READ_AHEAD, size) + size + IN_TRANSIT
     return {
         "trainer MB": rise.pop(trainer) / MB,
         "trainer budget": ahead / MB,
         "executor MB": max(rise.values()) / MB,
-        "executor budget": (ahead + CACHE) / MB,
+        "executor budget": (ahead + size + CACHE) / MB,
     }
 
 
