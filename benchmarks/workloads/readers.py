@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import record_files
-from measure import Meter
-from systems import WORKERS, feedline, ray
+from measure import Meter, bare_rate
+from systems import WORKERS, feedline, ray, streaming
 from workload import Figures, Row, Target, Workload, beats_best_peer, ratio
 
 RATE = "rows/s"
@@ -71,11 +70,7 @@ def _linked(paths: list[str], copies: int) -> list[str]:
 
 
 def with_datasets(form: str, batch_size: int | None, workers: int) -> Figures:
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=os.getcwd())
-    from datasets import load_dataset
-
-    builder, files = "json" if form == "jsonl" else form, record_files.paths(form)
-    dataset = load_dataset(builder, data_files=files, split="train", streaming=True)
+    dataset = streaming.datasets(form, record_files.paths(form))
     if workers:
         return _in_dataloader(partial(_batches_of_shard, dataset), batch_size)
     passes = (dataset.iter(batch_size) if batch_size else dataset for _ in repeat(None))
@@ -89,9 +84,7 @@ def _batches_of_shard(dataset: Any, batch_size: int | None) -> Iterator[Any]:
 
 
 def with_webdataset(batch_size: int | None) -> Figures:
-    import webdataset
-
-    dataset = webdataset.WebDataset(record_files.paths("tar"), shardshuffle=False).repeat()
+    dataset = streaming.webdataset(record_files.paths("tar"))
     batches = partial(_lists, size=batch_size or 64)
     return _in_dataloader(lambda *_: batches(iter(dataset)), batch_size)
 
@@ -114,19 +107,16 @@ def _in_dataloader(batches: Any, batch_size: int | None) -> Figures:
 
 def with_bare_loops(form: str, batch_size: int | None) -> Figures:
     """Processes that parse and deliver to nobody, so no core is spent on a trainer."""
-    paths = record_files.paths(form)
-    with ProcessPoolExecutor(WORKERS) as pool:
-        return {RATE: sum(pool.map(partial(_bare_rate, form, batch_size), [paths] * WORKERS))}
+    return bare_rate(meter(batch_size), partial(_bare, form, batch_size, record_files.paths(form)))
 
 
-def _bare_rate(form: str, batch_size: int | None, paths: list[str]) -> float:
+def _bare(form: str, batch_size: int | None, paths: list[str]) -> Iterator[Any]:
     elements = chain.from_iterable(record_files.parse(form, path) for path in cycle(paths))
     if batch_size and form == "parquet":
         elements = chain.from_iterable(_parquet_columns(path, batch_size) for path in cycle(paths))
     elif batch_size:
         elements = map(_columns, _lists(elements, batch_size))
-    next(elements)
-    return meter(batch_size).rate(elements)[RATE]
+    return elements
 
 
 def _parquet_columns(path: str, batch_size: int) -> Iterator[Any]:

@@ -28,6 +28,8 @@ import ray
 import feedline.ray
 from feedline.ray import WorkerPool
 
+pytestmark = pytest.mark.xdist_group("ray")  # One cluster for all of them.
+
 CPUS = 3
 
 DRIVER = """
