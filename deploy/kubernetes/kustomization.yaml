@@ -5,7 +5,7 @@ namespace: feedline
 images:
   - name: feedline
     newName: registry.example.com/feedline # Where you pushed the Dockerfile's image.
-    newTag: 0.1.0
+    newTag: 0.2.0
 resources: # Add example-trainers.yaml to see a job run.
   - namespace.yaml
   - dispatcher.yaml
