@@ -69,3 +69,9 @@ def test_sweep():
     (_, slow, first_hits), (_, fast, second_hits) = trials
     assert float(fast) < float(slow) / 2
     assert 150 <= int(first_hits) + int(second_hits) <= 200
+
+
+def test_shared_job():
+    """tests/deploy runs it as two ranks."""
+    printed = python(EXAMPLES / "shared_job.py", "--epochs=1").stdout
+    assert f"512 clips whose numbers add up to {sum(range(512))}," in printed

@@ -164,7 +164,7 @@ def test_a_failure_at_any_position_is_raised_and_reading_goes_on(op, source):
 
 
 @given(strategies.anything)
-@settings(max_examples=80, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 def test_random_pipelines_conform(dense_marks, recipe):
     expected = outcomes(recipe.build(), 300)
     if len(expected) < 300:

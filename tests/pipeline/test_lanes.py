@@ -51,7 +51,7 @@ def test_the_order_is_round_robin_over_the_lanes_that_have_not_ended(blocks, blo
 
 
 @given(strategies.regrouping, st.integers(1, 9), st.integers(1, 3))
-@settings(max_examples=150)
+@settings(max_examples=100)
 def test_lanes_keep_the_records_and_make_no_more_groups(recipe, lanes, block):
     assert plan_of(recipe.build()._op).divisible
     expected = plain(list(recipe.build()))

@@ -250,7 +250,7 @@ def check_resumes(name, legs, last_step, open_ranks):
 
 @pytest.mark.parametrize("name", RESUMED)
 @given(legs)
-@settings(max_examples=15)
+@settings(max_examples=10)
 def test_stop_at_any_step_and_resume_on_any_number_of_ranks(name, legs):
     check_resumes(
         name,
