@@ -61,6 +61,10 @@ class Flow:
     def max_reply_bytes(self, executors: int) -> int:
         return min(2 * _EASY_READ_BYTES, self.budget(executors) // 2)
 
+    def pooled_bytes(self, executors: int) -> int:
+        """Or else every executor's shared memory would in time grow to the whole budget."""
+        return int(max(self.budget(executors) / executors, 3 * self.element_bytes))
+
     def sizes(
         self, executors: int, tasks: int | None, ranks: int, block: int, steps: int | None
     ) -> tuple[int, int]:

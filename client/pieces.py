@@ -102,6 +102,7 @@ class Pieces:
             until=until,
             keep=task is not None and supply.keep,
             max_bytes=supply.flow.max_reply_bytes(supply.service.executors),
+            pooled_bytes=supply.flow.pooled_bytes(supply.service.executors),
             live_epochs=supply.live_epochs,
         )
         if not self._book.indexed:

@@ -169,6 +169,7 @@ class Read(google.protobuf.message.Message):
     CRASHING_FIELD_NUMBER: builtins.int
     GLANCE_FIELD_NUMBER: builtins.int
     WITNESS_FIELD_NUMBER: builtins.int
+    POOLED_BYTES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     lane: builtins.int
     since: builtins.int
@@ -184,6 +185,8 @@ class Read(google.protobuf.message.Message):
     """Compute nothing: only the restart point is wanted."""
     witness: builtins.int
     """One more position whose digest is wanted."""
+    pooled_bytes: builtins.int
+    """How much freed shared memory to keep for this consumer."""
     @property
     def positions(self) -> global___Positions: ...
     @property
@@ -213,9 +216,10 @@ class Read(google.protobuf.message.Message):
         crashing: collections.abc.Iterable[builtins.int] | None = ...,
         glance: builtins.bool = ...,
         witness: builtins.int = ...,
+        pooled_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["positions", b"positions", "restart_point", b"restart_point"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["careful", b"careful", "crashing", b"crashing", "ends", b"ends", "epoch", b"epoch", "glance", b"glance", "keep", b"keep", "lane", b"lane", "live_epochs", b"live_epochs", "max_bytes", b"max_bytes", "positions", b"positions", "restart_point", b"restart_point", "since", b"since", "until", b"until", "witness", b"witness"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["careful", b"careful", "crashing", b"crashing", "ends", b"ends", "epoch", b"epoch", "glance", b"glance", "keep", b"keep", "lane", b"lane", "live_epochs", b"live_epochs", "max_bytes", b"max_bytes", "pooled_bytes", b"pooled_bytes", "positions", b"positions", "restart_point", b"restart_point", "since", b"since", "until", b"until", "witness", b"witness"]) -> None: ...
 
 global___Read = Read
 

@@ -19,7 +19,7 @@ ARENA_BYTES = 8 << 30
 """Address space only: a page takes memory once it is written."""
 
 _POOLED_BYTES = 512 << 20
-"""Pages below this are kept for reuse, which is ten times as fast as fresh ones."""
+"""At most this much is kept for reuse, which is ten times as fast as fresh ones."""
 
 
 def _pages(size: int) -> int:
@@ -63,13 +63,14 @@ class Arena:
                 return None
         return offsets
 
-    def free(self, offsets: Iterable[int]) -> None:
+    def free(self, offsets: Iterable[int], pooled: int = _POOLED_BYTES) -> None:
+        pooled = _pages(min(pooled, _POOLED_BYTES))
         with self._lock:
             for start in offsets:
                 if start not in self._used:
                     continue
                 stop = self._used.pop(start)
-                _release(self.memory, max(start, _POOLED_BYTES), stop)
+                _release(self.memory, max(start, pooled), stop)
                 index = bisect.bisect(self._free, (start, stop))
                 if index < len(self._free) and self._free[index][0] == stop:
                     stop = self._free.pop(index)[1]

@@ -68,7 +68,7 @@ class Sender:
     async def _follow(self, payload: Payload, buffers: Sequence[Bytes], write: Write) -> None:
         await _write_parts(buffers, write)
 
-    def free(self, offsets: Iterable[int]) -> None:
+    def free(self, offsets: Iterable[int], pooled: int) -> None:
         """Takes back the shared memory that the consumer is done with."""
 
     def close(self) -> None:
@@ -112,9 +112,9 @@ class ShmSender(Sender):
             buffer.copy_into(arena.memory, offset)
         return []
 
-    def free(self, offsets: Iterable[int]) -> None:
+    def free(self, offsets: Iterable[int], pooled: int) -> None:
         if self._arena:
-            self._arena.free(offsets)
+            self._arena.free(offsets, pooled)
 
     def close(self) -> None:
         self._arena = None

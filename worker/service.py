@@ -125,7 +125,7 @@ class Service:
         async def take_in() -> None:
             fetched_for = None
             async for request in requests:
-                sender.free(request.freed)
+                sender.free(request.freed, max((r.pooled_bytes for r in request.reads), default=0))
                 for read in request.reads:
                     parcels = {}
                     held.readers[sender] = frozenset([read.epoch, *read.live_epochs])

@@ -13,7 +13,7 @@ from systems import ENDLESS, feedline
 from workload import Figures, Row, Target, Workload
 from workloads.small_elements import plus_one
 
-STEP_SECONDS = 0.02
+STEP_SECONDS = 0.06
 NOT_WAITING = 0.02
 SUGGESTED, ENOUGH, NAMED = "suggested", "ends the waiting", "slow one named"
 COST = "cost %"
@@ -22,19 +22,19 @@ _WINDOW = 1 << 18
 
 
 def quick(element: int) -> int:
-    time.sleep(0.005)
+    time.sleep(0.015)
     return element
 
 
 def slow(element: int) -> int:
-    time.sleep(0.11)
+    time.sleep(0.33)
     return element
 
 
 def train(dataset: Any, address: str) -> dict[str, Any]:
     """Long enough that the statistics' window has none of the start in it."""
     with dataset.distribute(address) as loader:
-        deadline = time.monotonic() + 8
+        deadline = time.monotonic() + 10
         for _ in loader:
             time.sleep(STEP_SECONDS)
             if time.monotonic() > deadline:
@@ -104,7 +104,7 @@ KINDS = "indexed", "stream"
 WORKLOADS = [
     Workload(
         "wanted-executors",
-        "one slow function among five, and a trainer that takes 20 ms a step",
+        "one slow function among five, and a trainer that takes 60 ms a step",
         rows=[Row("feedline", partial(suggestion, kind), kind) for kind in KINDS],
         targets=list(map(is_close, KINDS)),
     ),
