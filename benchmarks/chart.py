@@ -11,16 +11,16 @@ from matplotlib.figure import Figure
 
 from workload import FEEDLINE, best_peer
 
-# A label, a workload, Feedline's row, and the row to divide by if not the best peer's.
+# A label, a workload, Feedline's row, and the rows to divide by the best of, if not the peers' own.
 BARS = [
-    ("Integers, one by one", "integers", FEEDLINE, None),
-    ("4 KB rows, one by one", "small-elements", FEEDLINE, None),
-    ("4 KB rows in batches", "row-batches", FEEDLINE, None),
-    ("9.6 MB batches, shared memory", "large-batches", FEEDLINE, None),
-    ("9.6 MB batches, tcp", "large-batches", "feedline tcp", "tf.data"),
-    ("9.6 MB batches, encrypted gRPC", "large-batches", "feedline grpc", "tf.data default"),
-    ("JPEG decode, crop and resize", "jpeg-crops", FEEDLINE, None),
-    ("Text: tokenize, mix, pack", "text", FEEDLINE, None),
+    ("Integers, one by one", "integers", FEEDLINE, []),
+    ("4 KB rows, one by one", "small-elements", FEEDLINE, []),
+    ("4 KB rows in batches", "row-batches", FEEDLINE, []),
+    ("9.6 MB batches, shared memory", "large-batches", FEEDLINE, []),
+    ("9.6 MB batches, tcp", "large-batches", "feedline tcp", ["tf.data"]),
+    ("9.6 MB batches, encrypted gRPC", "large-batches", "feedline grpc", ["tf.data default"]),
+    ("JPEG decode, crop and resize", "jpeg-crops", FEEDLINE, ["tf.data", "tf.data default"]),
+    ("Text: tokenize, mix, pack", "text", FEEDLINE, []),
 ]
 NAMES = {
     "dataloader": "DataLoader",
@@ -31,11 +31,11 @@ NAMES = {
 
 
 def ratios(workloads: dict[str, Any]) -> Iterator[tuple[str, float, str]]:
-    for label, workload, row, peer in BARS:
+    for label, workload, row, peers in BARS:
         try:
             medians = workloads[workload]["medians"]
             rate = next(iter(medians[row]))  # A row's first figure.
-            peer = peer or best_peer(medians, rate)
+            peer = max(peers or [best_peer(medians, rate)], key=lambda name: medians[name][rate])
             yield label, medians[row][rate] / medians[peer][rate], NAMES[peer.split()[0]]
         except KeyError:
             print(f"Not measured, so left out: {label}")

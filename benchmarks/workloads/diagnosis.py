@@ -14,7 +14,8 @@ from workload import Figures, Row, Target, Workload
 from workloads.small_elements import plus_one
 
 STEP_SECONDS = 0.06
-NOT_WAITING = 0.02
+NOT_WAITING = 0.05
+"""As the status has it. The loader's own work in `next()` counts, and no executor can end that."""
 SUGGESTED, ENOUGH, NAMED = "suggested", "ends the waiting", "slow one named"
 COST = "cost %"
 _PAIRS = 101

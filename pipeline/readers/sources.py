@@ -122,8 +122,8 @@ class FileSources(Epochs):
     ) -> Self:
         """A dict of Python values for each row. Only `columns` are read, if they are given.
 
-        With `batch_size` it gives dicts of columns directly, which is quicker than `batch` and keeps
-        the file's number types. The last batch of each row group may be short.
+        With `batch_size` it gives dicts of columns directly, which is quicker than `batch` and
+        keeps the file's number types. The last batch of each row group may be short.
 
         >>> import pyarrow.parquet
         >>> pyarrow.parquet.write_table(pyarrow.table({"user": [7], "item": [3]}), "a.parquet")
