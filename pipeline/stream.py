@@ -22,6 +22,7 @@ class Stream(Node):
     def __init__(self, context: Context) -> None:
         self._runtime = context.run.runtime
         self._pacer = context.pacer()
+        self._asked = self._given = 0
         self._start_over(0, 0)
 
     @abstractmethod
@@ -106,7 +107,8 @@ class Stream(Node):
 
     def _produce(self, cap: int) -> bool:
         """Reads until something comes, aiming for `cap` elements in all."""
-        wanted = cap - self._end
+        # An op that groups or drops needs that much more input for each element that it gives.
+        wanted = (cap - self._end) * max(1, self._asked // (self._given + 1))
         while not self._ended:
             self._runtime.check()
             self._mark()
@@ -117,6 +119,7 @@ class Stream(Node):
                 self._ended = True
                 break
             self._pacer.end(count, chunk.items)
+            self._asked, self._given = self._asked + count, self._given + len(chunk)
             if len(chunk):
                 digests = chunk.digests(self._end, self._end_digest)
                 # In parts, so that taking a few elements does not copy a long list each time.
