@@ -218,7 +218,7 @@ class Csv(Textual):
             delimiter = self.delimiter or self._delimiter(text[:_SAMPLED_LINES])
             _, used, names = next(self._rows(text[:_SAMPLED_LINES], delimiter, last=True))
             alone = [each for each in _DELIMITERS if each in text[0]] == [delimiter]
-            divided = used == 1 and isinstance(names, list) and len(names) > 1
+            divided = used == 1 and isinstance(names, list) and len(names) > 1 and all(names)
             plain = divided and (alone or self.delimiter is not None)
             if self.column_names is not None:
                 return _Header(self.column_names, delimiter, lines.mark(runs[0]), plain)
@@ -229,6 +229,14 @@ class Csv(Textual):
                     f"the header names {twice[0]!r} more than once. Pass skip_lines if this is not "
                     "the header, and column_names to give other names"
                 )
+            # A spreadsheet pads a title to the table's width. Wider ones name '' twice.
+            if names[1:] == [""]:
+                below = next((line for line in text[used:] if line.strip(f"{delimiter} \r\n")), "")
+                if below and not below.rstrip("\r\n").endswith(delimiter):
+                    raise _HeaderError(
+                        "the second column has values but no name. Pass skip_lines if this line "
+                        "is a title, and column_names to give other names"
+                    )
         except _HeaderError as error:
             return lines.failure(number, str(error))
         rest = _after(runs, used) or [runs[-1].after(len(runs[-1].lines))]

@@ -15,6 +15,7 @@ from readers.files import (
     written,
 )
 
+from feedline import Dataset
 from feedline.pipeline.readers import delimited
 
 
@@ -132,3 +133,15 @@ def test_what_is_ambiguous_is_asked_about(parse, text, message, options):
 )
 def test_dialects(parse, text, options, rows):
     assert parse(text, **options) == (rows, [])
+
+
+@pytest.mark.parametrize("above", ["Report,\n", "Report,\n,\n", "sep=,\n"])
+def test_a_padded_title_above_two_columns_is_not_taken_for_the_header(tmp_path, above):
+    (file := tmp_path / "a.csv").write_text(f"{above}path,label\na,0\n")
+    with pytest.raises(ValueError, match=r"line 1: .*skip_lines"):
+        list(Dataset.from_csv(file))
+    assert list(Dataset.from_csv(file, skip_lines=above.count("\n"))) == [
+        {"path": "a", "label": "0"}
+    ]
+    file.write_text("path,\na,\n")
+    assert list(Dataset.from_csv(file)) == [{"path": "a", "": ""}]
