@@ -102,11 +102,9 @@ def pick(values: Sequence[Any], indices: Positions) -> list[Any]:
 
 
 def take(items: Items, indices: Positions) -> Items:
-    if not isinstance(items, Rows):
-        return pick(items, indices)
     if isinstance(indices, range):
         return items[indices.start : indices.stop : indices.step]
-    return items.take(indices)
+    return items.take(indices) if isinstance(items, Rows) else pick(items, indices)
 
 
 def failures_in(elements: Items) -> list[int]:

@@ -19,7 +19,7 @@ _STEP = 0x9E3779B97F4A7C15
 _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 # NumPy would turn a scalar into such an array in each operation.
 _U = {n: np.array(n, np.uint64) for n in (_STEP, _FIRST, _SECOND, 27, 30, 31)}
-SORTED_UP_TO = 4096
+_SORTED_UP_TO = 4096
 _ROUNDS = 6
 
 
@@ -51,7 +51,7 @@ def _sorted_by_hash(key: int, size: int) -> Ints:
 
 
 def permutations(keys: list[int], size: int) -> Ints:
-    """A row for each key, as `permute` gives it for a size of up to `SORTED_UP_TO`.
+    """A row for each key, as `permute` gives it for a size of up to `_SORTED_UP_TO`.
 
     A Feistel network over so few values is far from uniform. The hashes are distinct.
     """
@@ -61,7 +61,7 @@ def permutations(keys: list[int], size: int) -> Ints:
 
 def permute(key: int, size: int, indices: Ints) -> Ints:
     """Where a keyed permutation of `range(size)` sends each index, without building it."""
-    if size <= SORTED_UP_TO:
+    if size <= _SORTED_UP_TO:
         return _sorted_by_hash(key, size)[indices]
     side = math.isqrt(size - 1) + 1
     left, right = np.divmod(indices, side)

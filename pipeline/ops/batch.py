@@ -49,11 +49,11 @@ class _Batching(Node):
         items = chunk.elements if self._op.fn or self._op.padding else chunk.items
         starts = range(0, self._op.length_from(len(items)) * n, n)
         groups: list[Any] = [items[start : start + n] for start in starts]
-        for index in reversed(failures_in(items)):
+        for index in reversed(failures_in(items[: len(groups) * n])):
             # The batch fails with its first failure, unless a later one must not be ignored.
-            for kept in groups[index // n : index // n + 1]:
-                if type(kept) is list or chunk.elements[index].fatal or not kept.fatal:
-                    groups[index // n] = chunk.elements[index]
+            kept, failure = groups[index // n], chunk.elements[index]
+            if type(kept) is list or failure.fatal or not kept.fatal:
+                groups[index // n] = failure
         origins = chunk.origins[n - 1 :: n]
         if len(origins) < len(groups):
             origins = np.concatenate([origins, chunk.origins[-1:]])
