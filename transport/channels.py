@@ -1,6 +1,7 @@
 """gRPC channels and servers, always with mutual TLS."""
 
 import contextlib
+import functools
 import os
 import resource
 from collections.abc import Iterable
@@ -81,7 +82,18 @@ def connect_to_dispatcher(address: str, key: Key) -> grpc.aio.Channel:
     return _channel(address, key, [*_SLOW_PINGS, idling])
 
 
+@functools.cache
+def _keep_polling() -> grpc.aio.Channel:
+    """A channel that never connects and is never collected.
+
+    gRPC shuts its poller down when the last channel is collected, on whichever thread that is, and
+    closes a socket that the event loop may be about to read.
+    """
+    return grpc.aio.secure_channel("localhost", grpc.local_channel_credentials())
+
+
 def _channel(address: str, key: Key, options: list[tuple[str, int]]) -> grpc.aio.Channel:
+    _keep_polling()
     secrets = grpc.ssl_channel_credentials(key.certificate, key.private, key.certificate)
     return grpc.aio.secure_channel(f"dns:///{address}", secrets, [*_BOTH_SIDES, *_CLIENT, *options])
 
