@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, cast
 
 from feedline.pipeline import global_random, keys
-from feedline.pipeline.chunk import Chunk, Failure, Positions, as_array
+from feedline.pipeline.chunk import Chunk, Failure, Positions, as_array, failures_in
 from feedline.pipeline.context import Context
 from feedline.pipeline.errors import CrashError
 from feedline.pipeline.op import Op
@@ -69,16 +69,15 @@ class Caller:
         watched = self._watch()
         results: list[Any] = []
         elements: Iterable[Any] = chunk.elements
-        if before or self._singly():
-            calls = zip(elements, as_array(positions).tolist())
-            elements = (item if type(item[0]) is not Failure else item[0] for item in calls)
+        if before or self._singly() or failures_in(chunk.items):
+            elements = zip(elements, as_array(positions).tolist())
             fn = functools.partial(self._call_singly, fn, before)
         remaining = iter(elements)
         while len(results) < len(chunk):
             try:
                 # Not `map`, which would take a StopIteration from `fn` for the end.
                 for element in remaining:
-                    results.append(element if type(element) is Failure else fn(element))
+                    results.append(fn(element))
             except Exception as error:
                 results.append(self.fail(error, chunk.origins[len(results)]))
         self._end_watch(watched)
@@ -130,6 +129,8 @@ class Caller:
         self, fn: Callable[[Any], Any], before: Callable[[int], None] | None, call: tuple[Any, int]
     ) -> Any:
         element, position = call
+        if type(element) is Failure:
+            return element
         if before:
             before(position)
         if self._seeded():

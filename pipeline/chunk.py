@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
@@ -21,16 +22,35 @@ SOURCE_BITS = 20
 _COLUMN_WEIGHTS = np.array([0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F])
 
 
-@dataclass(frozen=True, slots=True)
+_failures: WeakSet["Failure"] = WeakSet()
+"""Those of the whole process. It usually has none, and then no chunk has to be searched."""
+
+
+@dataclass(frozen=True, eq=False)
 class Failure:
     """Stands in a failed element's position. `ignore_errors` never drops a fatal one."""
 
     error: BaseException
     fatal: bool = False
 
+    def __post_init__(self) -> None:
+        _failures.add(self)
 
-HOLE = Failure(RuntimeError("A hole reached the consumer."), fatal=True)
-"""Fills a block that a window left short. Ops pass it on as they do any failure."""
+    def __reduce__(self) -> Any:
+        return Failure, (self.error, self.fatal)  # A copy must be counted too.
+
+
+class _HoleError(RuntimeError):
+    pass
+
+
+def hole() -> Failure:
+    """Fills a block that a window left short. Ops pass it on as they do any failure."""
+    return Failure(_HoleError("A hole reached the consumer."), fatal=True)
+
+
+def is_hole(element: Any) -> bool:
+    return type(element) is Failure and type(element.error) is _HoleError
 
 
 @dataclass(slots=True)
@@ -109,7 +129,7 @@ def take(items: Items, indices: Positions) -> Items:
 
 def failures_in(elements: Items) -> list[int]:
     """The indices of the failed elements."""
-    if isinstance(elements, Rows) or Failure not in map(type, elements):
+    if not _failures or isinstance(elements, Rows) or Failure not in map(type, elements):
         return []
     return [i for i, element in enumerate(elements) if type(element) is Failure]
 

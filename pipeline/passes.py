@@ -2,8 +2,10 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, Self
 
 from feedline.pipeline import state as states
 from feedline.pipeline.chunk import Failure, failures_in
@@ -38,61 +40,66 @@ def exported(op: Op, state: State, signature: str) -> dict[str, Any]:
     return states.to_dict(state if op.feed is None else op.feed.complete(state), signature)
 
 
-class Pass(Iterator[Any]):
-    """Begins at its first `next()`. After raising an element's failure, it goes on."""
+class Pass(map):  # type: ignore[type-arg]
+    """Begins at its first `next()`. After raising an element's failure, it goes on.
 
-    __slots__ = (
-        "__weakref__",
-        "_op",
-        "_place",
-        "_progress",
-        "_read",
-        "_ready",
-        "_runs",
-        "_signature",
-    )
+    It is built of iterators that are written in C, as a `__next__` in Python would cost more than
+    all else that a small element needs. They call `next` on a list's iterator once for each
+    element, and then on `_Refill`. A `map` does not take an exception, or the end, as final.
+    """
 
-    def __init__(self, op: Op, progress: Progress, signature: str) -> None:
-        self._op = op
-        self._progress = progress
-        self._signature = signature
-        self._forget(None)
+    _refill: "_Refill"
+    _signature: str
 
-    def _forget(self, place: Place | None) -> None:
-        self._place = place
-        self._read: _Indexed | _Streamed | None = None
-        self._ready: Iterator[Any] = iter(())
-        self._runs: deque[Items | Failure] = deque()
-
-    def __next__(self) -> Any:
-        for element in self._ready:
-            return element
-        return self._refill()
+    def __new__(cls, op: Op, progress: Progress, signature: str) -> Self:
+        refill = _Refill(op, progress)
+        turns = iter(partial(refill.due.pop, None, [refill]), None)
+        self = super().__new__(cls, next, chain.from_iterable(turns))
+        self._refill, self._signature = refill, signature
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last element that was handed out."""
-        state = self._progress.upcoming if self._place is None else self._place.state()
-        return exported(self._op, state, self._signature)
+        return exported(self._refill.op, self._refill.state(), self._signature)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes this iterator give the rest of the state's epoch."""
-        self._begin(checked_state(self._op, state, self._signature))
+        self._refill.begin(checked_state(self._refill.op, state, self._signature))
 
-    def _begin(self, start: State) -> Place:
-        place = Place(self._op, start)
-        self._forget(place)
-        self._progress.begin(place)
-        return place
 
-    def _refill(self) -> Any:
+class _Refill:
+    """Gives the first element of the next run, and leaves the turns for the rest in `due`."""
+
+    def __init__(self, op: Op, progress: Progress) -> None:
+        self.op = op
+        self.due: dict[None, Iterable[Iterator[Any]]] = {}
+        self._progress = progress
+        self._place: Place | None = None
+        self._read: _Indexed | _Streamed | None = None
+        self._runs: deque[Items | Failure] = deque()
+
+    def state(self) -> State:
+        return self._progress.upcoming if self._place is None else self._place.state()
+
+    def begin(self, start: State) -> Place:
+        if self._place is not None:
+            self._place.take_back()
+        self._place, self._read, self._runs = Place(self.op, start), None, deque()
+        self._progress.begin(self._place)
+        return self._place
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
         place = self._place
         if place is None:
             start, skips_finished = self._progress.next_start(), self._progress.skips_finished
-            place = self._begin(start)
+            place = self.begin(start)
             may_skip = skips_finished and (start.position or start.finished)
             # An uneven last step leaves some ranks nothing to read, though the position moves.
             if not self._fetch(place) and may_skip and place.state().position == start.position:
-                place = self._begin(State(start.epoch + 1))
+                place = self.begin(State(start.epoch + 1))
         if place.closed and not place.finished:
             raise ValueError(CLOSED)
         if not self._runs and not self._fetch(place):
@@ -101,20 +108,20 @@ class Pass(Iterator[Any]):
         if isinstance(run, Failure):
             place.end += 1
             raise run.error
-        place.ready, place.end = iter(as_list(run)), place.end + len(run)
-        self._ready = place.ready
-        return next(self._ready)
+        turns = repeat(iter(as_list(run)), len(run))
+        place.ready, place.end, self.due[None] = turns, place.end + len(run), turns
+        return next(next(turns))
 
     def _fetch(self, place: Place) -> bool:
         if place.finished or place.start.finished:
             place.finished = True
             return False
-        for feed in self._op.services:
+        for feed in self.op.services:
             feed.waiting.start()
         try:
             if self._read is None:
                 start = place.state()
-                direct = self._op.indexed or self._op.feed is not None
+                direct = self.op.indexed or self.op.feed is not None
                 self._read = (_Indexed if direct else _Streamed)(place, start)
             elements = self._read.chunk()
         except BaseException:
@@ -122,7 +129,7 @@ class Pass(Iterator[Any]):
             self._read = None
             raise
         finally:
-            for feed in self._op.services:
+            for feed in self.op.services:
                 feed.waiting.stop()
         if isinstance(elements, Rows):
             starts = range(0, len(elements), _ROWS_AT_ONCE)

@@ -65,8 +65,9 @@ class Place:
         self.finished = self.closed = False
         self.runtime = Runtime()
         self.ready: Iterator[Any] = iter(())
+        """Has an item for each element that is about to be handed out."""
         self.end = start.position
-        """The position after what `ready` holds."""
+        """The position after those."""
         self.mark: Json = None
         """Saved before the chunk that is being handed out."""
         self.digests: Hashes | None = None
@@ -74,10 +75,15 @@ class Place:
     def position(self) -> int:
         return self.end - length_hint(self.ready)
 
-    def close(self) -> None:
-        """Takes back what has not been handed out, and makes the pass raise from now on."""
-        self.end, self.closed = self.position(), True
+    def take_back(self) -> None:
+        """What has not been handed out never will be."""
+        self.end = self.position()
         deque(self.ready, maxlen=0)
+
+    def close(self) -> None:
+        """Makes the pass raise from now on."""
+        self.closed = True
+        self.take_back()
 
     def state(self) -> State:
         position, epoch = self.position(), self.start.epoch

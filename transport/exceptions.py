@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from feedline.pipeline.chunk import HOLE, Failure
+from feedline.pipeline.chunk import Failure
 
 
 class WorkerTraceback(Exception):
@@ -18,8 +18,6 @@ class StandInError(RuntimeError):
 
 
 def reduce_failure(failure: Failure, dumps: Callable[[Any], bytes]) -> Any:
-    if failure is HOLE:
-        return _hole, ()
     error = failure.error
     attempts = []
     attributes = {name: value for name, value in vars(error).items() if _picklable(value, dumps)}
@@ -43,10 +41,6 @@ def _picklable(value: Any, dumps: Callable[[Any], bytes]) -> bool:
     with contextlib.suppress(Exception):
         return bool(dumps(value))
     return False
-
-
-def _hole() -> Failure:
-    return HOLE
 
 
 def _failure(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.pipeline.chunk import HOLE, Chunk, Failure, Positions, as_array
+from feedline.pipeline.chunk import Chunk, Failure, Positions, as_array, is_hole
 from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.gathering import Gathering, HandingOver
 from feedline.pipeline.op import Json, Node
@@ -53,7 +53,7 @@ class _Blocking(Gathering):
 
     def _mend(self, block: list[Entry]) -> list[Entry]:
         size = self._op.size
-        real = [entry for entry in block if entry[1] is not HOLE]
+        real = [entry for entry in block if not is_hole(entry[1])]
         if len(real) == size or all(type(entry[1]) is Failure for entry in real):
             return (real * size)[:size]
         self._spare += real
@@ -69,7 +69,7 @@ class _Blocking(Gathering):
         return self._spare + entries_of(self._partial_at, self._partial[:])
 
     def leftovers(self) -> list[Entry]:
-        return [entry for entry in self.held() if entry[1] is not HOLE]
+        return [entry for entry in self.held() if not is_hole(entry[1])]
 
     def detail(self) -> Json:
         return len(self._spare)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.chunk import HOLE, Chunk, Failure, failures_in
+from feedline.pipeline.chunk import Chunk, Failure, failures_in, hole
 from feedline.pipeline.context import Context, Leftover
 from feedline.pipeline.errors import ServiceError
 from feedline.pipeline.gathering import HandingOver
@@ -57,7 +57,7 @@ class _Ignoring(Reading):
         elements, kept = chunk.elements.copy(), np.ones(len(chunk), bool)
         for index in failed:
             outcome = self._judge(elements[index], positions[index])
-            elements[index] = outcome or HOLE
+            elements[index] = outcome or (hole() if self._op.holes else None)
             kept[index] = outcome is not None or self._op.holes
         return Chunk(elements, chunk.origins).take(np.flatnonzero(kept))
 

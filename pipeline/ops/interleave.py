@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.pipeline.calls import Caller
-from feedline.pipeline.chunk import HOLE, SOURCE_BITS, Chunk, Failure
+from feedline.pipeline.chunk import SOURCE_BITS, Chunk, Failure, hole
 from feedline.pipeline.context import Context, Entry
 from feedline.pipeline.errors import DivergenceError
 from feedline.pipeline.op import Described, Json, Node, Unary
@@ -159,7 +159,7 @@ class _Interleaving(Stream):
         self._cycle[self._turn] = None
         self._last_length = inner.position
         if holes := -inner.position % self._op.pad_to:
-            output.add(inner.entry, inner.position, [HOLE] * holes)
+            output.add(inner.entry, inner.position, [hole()] * holes)
 
     def _next_inner(self, room: int) -> _Inner | None:
         if not self._waiting and not self._input_ended:
