@@ -12,7 +12,7 @@ from feedline.client.pieces import Piece
 from feedline.pipeline import rows
 from feedline.pipeline.chunk import Positions, as_array, pick, scale
 from feedline.pipeline.op import Json
-from feedline.pipeline.rows import Items, Rows, as_list
+from feedline.pipeline.rows import Items, as_list
 from feedline.transport.codec import Decoded
 from feedline.transport.runs import RUN
 
@@ -72,17 +72,19 @@ def _merged(parts: list[tuple[Positions, Decoded]], start: int, stop: int) -> It
             sources.append(source[first:last])
     if tables := rows.alike(sources):
         columns = zip(*(table.columns for table in tables))
-        return Rows(tables[0].names, [_placed(each, slots, stop - start) for each in columns])
+        return tables[0].like([_placed(each, slots, stop - start) for each in columns])
     return _placed(list(map(as_list, sources)), slots, stop - start)  # type: ignore[no-any-return]
 
 
 def _placed(sources: Sequence[Any], slots: list[Positions], count: int) -> Any:
     first = sources[0]
-    merged: Any = np.empty(count, first.dtype) if type(first) is np.ndarray else [None] * count
+    merged: Any = [None] * count
+    if is_array := type(first) is np.ndarray:
+        merged = np.empty((count, *first.shape[1:]), np.result_type(*sources))
     for places, values in zip(slots, sources):
         if isinstance(places, range):
             merged[places.start : places.stop : places.step] = values
-        elif type(first) is np.ndarray:
+        elif is_array:
             merged[places] = values
         else:
             for place, value in zip(places.tolist(), values):

@@ -34,7 +34,9 @@ class Padding:
 def stack(values: Sequence[Any] | Rows, padding: Padding | None = None, path: str = "") -> Any:
     """One value of the same structure whose leaves have a new first axis."""
     if isinstance(values, Rows):
-        return {n: _stack_column(each, f"[{n!r}]") for n, each in zip(values.names, values.columns)}
+        return {
+            n: _stack_column(each, f"[{n!r}]") for n, each in zip(values.names, values.fields())
+        }
     kinds = set(map(type, values))
     if kinds <= _PLAIN_NUMBERS:
         numbers = np.array(values)
@@ -67,6 +69,8 @@ def _stack_column(column: Any, path: str) -> Any:
     """As its Python values would stack."""
     if not isinstance(column, np.ndarray):
         return stack(column, None, path)
+    if column.ndim > 1:
+        return column
     if column.dtype == np.uint64:
         return stack(column.tolist())
     return column.astype({"b": bool, "f": float}.get(column.dtype.kind, int))

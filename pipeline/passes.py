@@ -18,7 +18,7 @@ from feedline.pipeline.rows import Items, Rows, as_list
 from feedline.pipeline.state import State
 
 CLOSED = "The loader is closed."
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 512, 128 << 10
 """So few dicts stay in the processor's cache, and do not set off the garbage collector."""
 
 
@@ -132,8 +132,8 @@ class _Refill:
             for feed in self.op.services:
                 feed.waiting.stop()
         if isinstance(elements, Rows):
-            starts = range(0, len(elements), _ROWS_AT_ONCE)
-            self._runs += (elements[start : start + _ROWS_AT_ONCE] for start in starts)
+            size = min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * len(elements) // (elements.nbytes + 1) + 1)
+            self._runs += (elements[at : at + size] for at in range(0, len(elements), size))
         else:
             self._queue_between_failures(elements)
         if not elements:

@@ -1,7 +1,7 @@
 """Dicts held by field, which become Python objects only when something needs them so."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -14,7 +14,9 @@ MAX_FIELDS = 256
 
 
 class Rows:
-    """Like dicts, none of which has failed. A column is a list, or an array of plain numbers.
+    """Like dicts, none of which has failed. A column is a list or an array.
+
+    A flat array stands for plain numbers, and any other for its rows, which are arrays.
 
     >>> Rows(("x", "name"), [np.arange(3), ["a", "b", "c"]])[1:].tolist()
     [{'x': 1, 'name': 'b'}, {'x': 2, 'name': 'c'}]
@@ -28,18 +30,30 @@ class Rows:
     def __len__(self) -> int:
         return len(self.columns[0])
 
+    def like(self, columns: Sequence[Any]) -> "Rows":
+        return type(self)(self.names, columns)
+
     def __getitem__(self, part: slice) -> "Rows":
-        return Rows(self.names, [column[part] for column in self.columns])
+        return self.like([column[part] for column in self.columns])
 
     def take(self, indices: Ints) -> "Rows":
         listed = indices.tolist()
-        return Rows(
-            self.names,
+        return self.like(
             [
                 column[indices] if type(column) is np.ndarray else [column[i] for i in listed]
                 for column in self.columns
-            ],
+            ]
         )
+
+    def batched(self, n: int) -> "Rows | None":
+        """The rows as whole batches, if that takes no more than another shape."""
+        if len(self) % n or any(getattr(column, "ndim", 1) == 1 for column in self.columns):
+            return None
+        return self.like([column.reshape(-1, n, *column.shape[1:]) for column in self.columns])
+
+    def fields(self) -> Sequence[Any]:
+        """The values for each name, which a subclass may work out from other columns."""
+        return self.columns
 
     @property
     def nbytes(self) -> int:
@@ -49,13 +63,20 @@ class Rows:
         )
 
     def tolist(self) -> list[Any]:
-        lists = (each.tolist() if type(each) is np.ndarray else each for each in self.columns)
-        return dicts(self.names, *lists)
+        return dicts(self.names, *map(_listed, self.fields()))
 
-    def _form(self) -> tuple[Any, ...]:
+    def form(self) -> Hashable:
+        """Rows of equal form can be joined column by column."""
         return self.names, *(
-            each.dtype.num if type(each) is np.ndarray else -1 for each in self.columns
+            (each.dtype.num, each.shape[1:]) if type(each) is np.ndarray else None
+            for each in self.columns
         )
+
+
+def _listed(column: Any) -> Any:
+    if type(column) is not np.ndarray:
+        return column
+    return column.tolist() if column.ndim == 1 else list(column)
 
 
 Items: TypeAlias = list[Any] | Rows
@@ -71,7 +92,7 @@ def nbytes(items: Items) -> int:
 
 def alike(parts: list[Any]) -> list[Rows]:
     """The parts if they are all rows with the same columns, or else nothing."""
-    same = set(map(type, parts)) == {Rows} and len(set(map(Rows._form, parts))) == 1
+    same = list not in map(type, parts) and len({part.form() for part in parts}) == 1
     return parts if same else []
 
 
@@ -82,7 +103,7 @@ def joined(parts: Sequence[Items]) -> Items:
         return filled[0]  # type: ignore[no-any-return]
     if alike(filled):
         columns = zip(*(part.columns for part in filled))
-        return Rows(filled[0].names, list(map(_joined_column, columns)))
+        return filled[0].like(list(map(_joined_column, columns)))  # type: ignore[no-any-return]
     return list(chain.from_iterable(map(as_list, filled)))
 
 

@@ -12,6 +12,7 @@ from feedline.pipeline.chunk import Chunk, Positions, as_array, failures_in
 from feedline.pipeline.collate import Collate, Padding, stack
 from feedline.pipeline.context import Context
 from feedline.pipeline.op import Node, Unary, existing
+from feedline.pipeline.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,8 @@ class _Batching(Node):
             positions = existing(self, positions)
         chunk = self.inputs[0].get(self._rows(positions))
         items = chunk.elements if self._op.fn or self._op.padding else chunk.items
+        if isinstance(items, Rows) and (batches := items.batched(n)):
+            return Chunk(batches, chunk.origins[n - 1 :: n])
         starts = range(0, self._op.length_from(len(items)) * n, n)
         groups: list[Any] = [items[start : start + n] for start in starts]
         for index in reversed(failures_in(items[: len(groups) * n])):
@@ -57,8 +60,7 @@ class _Batching(Node):
         origins = chunk.origins[n - 1 :: n]
         if len(origins) < len(groups):
             origins = np.concatenate([origins, chunk.origins[-1:]])
-        batches = self._caller.each(self._collate, Chunk(groups, origins), positions)
-        return Chunk(batches, origins)
+        return Chunk(self._caller.each(self._collate, Chunk(groups, origins), positions), origins)
 
     def _rows(self, positions: Positions) -> Positions:
         n = self._op.n
