@@ -170,7 +170,8 @@ class _Serving(Node):
                 self._finish()
                 break
             here, positions = split_at(positions, head.end)
-            elements = take(head.elements, scale(here, 1, -head.start))
+            whole = len(here) == len(head.elements)
+            elements = head.elements if whole else take(head.elements, scale(here, 1, -head.start))
             parts.append(Chunk.from_source(source, here, elements))
             self.pass_over(end_of(here))
         return Chunk.join(parts)

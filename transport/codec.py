@@ -41,8 +41,8 @@ def encode(elements: Items) -> tuple[bytes, list[Outgoing]]:
 
 def _outermost(elements: Items) -> Any:
     if isinstance(elements, Rows):
-        columns = [c if isinstance(c, np.ndarray) else _outermost(c) for c in elements.columns]
-        return Call(type(elements), elements.names, columns)
+        columns = elements.columns
+        return elements.like([c if isinstance(c, np.ndarray) else _outermost(c) for c in columns])
     if len(elements) > runs.RUN and trees.nbytes(elements[0]) < _MAX_RUN_ELEMENT_BYTES:
         with contextlib.suppress(runs.NotPlainError):
             return Call(runs.Runs, *runs.packed(elements))

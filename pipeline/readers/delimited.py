@@ -3,9 +3,9 @@
 import csv
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from feedline.pipeline import checks
@@ -35,6 +35,27 @@ class _Header(NamedTuple):
 
 class _HeaderError(Exception):
     pass
+
+
+class _Unsplit(Rows):
+    """Lines with no quotes and the right number of fields. One string moves faster than many."""
+
+    __slots__ = ("_delimiter",)
+
+    def __init__(self, names: tuple[str, ...], columns: Sequence[Any], delimiter: str) -> None:
+        super().__init__(names, columns)
+        self._delimiter = delimiter
+
+    def like(self, columns: Sequence[Any]) -> Rows:
+        return _Unsplit(self.names, columns, self._delimiter)
+
+    def form(self) -> Hashable:
+        return self.names, self._delimiter
+
+    def fields(self) -> Sequence[Any]:
+        lines, width = self.columns[0], len(self.names)
+        values = self._delimiter.join(lines).split(self._delimiter) if lines else []
+        return [values[i::width] for i in range(width)]
 
 
 @dataclass(frozen=True)
@@ -116,9 +137,8 @@ class Csv(Textual):
     ) -> tuple[Items, int]:
         """The records that end within `runs`, and how many lines they take."""
         if not any(run.problems for run in runs):
-            bare = list(chain.from_iterable(run.lines for run in runs))
-            if columns := self._one_to_a_line(bare, header):
-                return Rows(tuple(header.names), columns), len(bare)
+            if rows := self._one_to_a_line(runs, header):
+                return rows, len(rows)
         text, problems = _joined(runs)
         names, number = header.names, runs[0].number
         records: list[Any] = []
@@ -141,21 +161,20 @@ class Csv(Textual):
                 records.append(lines.failure(span[0], problem))
         return records, used
 
-    def _one_to_a_line(self, lines: list[str], header: _Header) -> list[list[str]] | None:
-        """The columns if each line is a good record, which takes no loop in Python."""
-        width, delimiter = len(header.names), header.delimiter
-        whole = f"{delimiter}\n{delimiter}".join(lines)
-        if width > 1 and not (self.quotechar and self.quotechar in whole):
-            fields = whole.split(delimiter)
-            breaks = fields[width :: width + 1].count("\n")
-            good = (breaks + 1, len(fields) + 1) == (len(lines), len(lines) * (width + 1))
-            return [fields[i :: width + 1] for i in range(width)] if good else None
+    def _one_to_a_line(self, runs: list[Run], header: _Header) -> Rows | None:
+        """The records if each line is a good one, which takes no loop in Python."""
+        names, width, delimiter = tuple(header.names), len(header.names), header.delimiter
+        lines = list(chain.from_iterable(run.lines for run in runs))
+        quoted = self.quotechar and any(self.quotechar.encode() in run.data for run in runs)
+        if width > 1 and not quoted:
+            good = set(map(str.count, lines, repeat(delimiter))) == {width - 1}
+            return _Unsplit(names, [lines], delimiter) if good else None
         try:
             rows = list(self._reader(lines, delimiter))
         except csv.Error:
             return None
         good = len(rows) == len(lines) and set(map(len, rows)) == {width}
-        return list(map(list, zip(*rows))) if good else None
+        return Rows(names, list(map(list, zip(*rows)))) if good else None
 
     def _rows(
         self, text: list[str], delimiter: str, last: bool

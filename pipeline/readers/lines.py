@@ -33,6 +33,8 @@ _MOST_AT_ONCE = 4 << 20
 _GLANCE_BYTES = 4096
 _LONG_LINE = 1024
 _BREAK = re.compile(rb"\r\n?|\n")
+_OTHER_BREAKS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+"""`str.splitlines` would cut at these too."""
 
 
 @dataclass(frozen=True)
@@ -200,18 +202,16 @@ class Lines:
 
 
 def _regular_lines(data: bytes) -> list[str] | None:
-    """The lines, if they are good UTF-8 with no byte-order mark and all end alike."""
+    """The lines, if they are good UTF-8 and can be cut as one text."""
     try:
         text = data.decode()
     except UnicodeDecodeError:
         return None
-    if "\r" not in text and "\n" not in text[:_LONG_LINE]:
-        lines = _long_lines(text)
-    else:
-        lines = text.split("\r\n" if "\r" in text else "\n")
-    inside = "".join(lines) if "\r" in text else ""
-    if "\ufeff" in text or "\r" in inside or "\n" in inside:
+    if "\ufeff" in text:
         return None
+    if "\r" in text:
+        return None if any(each in text for each in _OTHER_BREAKS) else text.splitlines()
+    lines = text.split("\n") if "\n" in text[:_LONG_LINE] else _long_lines(text)
     return lines if lines[-1] else lines[:-1]
 
 
