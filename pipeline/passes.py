@@ -102,6 +102,7 @@ class _Refill:
                 place = self.begin(State(start.epoch + 1))
         if place.closed and not place.finished:
             raise ValueError(CLOSED)
+        place.ready = iter(())  # So that the next elements can have the memory of the last.
         if not self._runs and not self._fetch(place):
             raise StopIteration
         run = self._runs.popleft()

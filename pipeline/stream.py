@@ -1,5 +1,6 @@
 """The base of nodes whose elements can only be found in order."""
 
+import math
 from abc import abstractmethod
 from collections import deque
 
@@ -107,8 +108,7 @@ class Stream(Node):
 
     def _produce(self, cap: int) -> bool:
         """Reads until something comes, aiming for `cap` elements in all."""
-        # An op that groups or drops needs that much more input for each element that it gives.
-        wanted = (cap - self._end) * max(1, self._asked // (self._given + 1))
+        wanted = self._input_for(cap - self._end)
         while not self._ended:
             self._runtime.check()
             self._mark()
@@ -131,6 +131,12 @@ class Stream(Node):
                 return True
             wanted = 2 * count
         return False
+
+    def _input_for(self, count: int) -> int:
+        """An op that groups or drops needs more input, and a margin saves it a second read."""
+        if self._asked <= self._given:
+            return count
+        return (count + math.isqrt(2 * count) - 1) * self._asked // max(1, self._given)
 
     def _drop(self, position: int) -> None:
         """Forgets what was computed before `position`."""

@@ -1,5 +1,6 @@
 """Like elements travel field by field, which costs far less than pickling them one by one."""
 
+import math
 import operator
 import sys
 import weakref
@@ -88,7 +89,7 @@ def _array_column(arrays: list[Any]) -> Any:
     alike = len(rows) == 1 and None not in rows and dtypes.count(first.dtype) == len(dtypes)
     if alike and len(arrays) >= _MIN_COLUMN and is_plain(first.dtype):
         lengths = [len(first)] * len(arrays) if len(shapes) == 1 else list(map(len, arrays))
-        row_bytes = first.itemsize * int(np.prod(first.shape[1:]))
+        row_bytes = first.itemsize * math.prod(first.shape[1:])
         if max(lengths) * row_bytes < LARGE_BYTES:
             buffer = Outgoing(arrays, sum(lengths) * row_bytes)
             if len(shapes) == 1:

@@ -250,7 +250,7 @@ def measure(system: str, served: bool) -> Figures:
             with opened(k, case, size, place, address) as elements:
                 next(elements)
                 if system == FEEDLINE and served:
-                    outlast_first_reads(elements, min(50_000, 10**8 // k.nbytes) // records)
+                    outlast_first_reads(elements, min(10**6, 10**9 // k.nbytes) // records)
                 figures[name] = records * timer.get(system, peer_meter).rate(elements)[meter.unit]
             del elements  # Or its workers would go on beside the next cell.
     return figures

@@ -32,6 +32,8 @@ MAX_COUNTED_BYTES = 1 << 30
 _MOST_AT_ONCE = 4 << 20
 _GLANCE_BYTES = 4096
 _LONG_LINE = 1024
+_FEWEST_LINES, _LONG_LINES_BYTES = 16, 512 << 10
+"""A block grows to hold so many lines, up to this size."""
 _BREAK = re.compile(rb"\r\n?|\n")
 _OTHER_BREAKS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 """`str.splitlines` would cut at these too."""
@@ -173,6 +175,7 @@ class Lines:
         )
         held = bytearray()
         most = usual = min(BLOCK_BYTES, limit, _GLANCE_BYTES if self._glancing else limit)
+        roomy = usual if self._glancing else min(_LONG_LINES_BYTES, limit)
         try:
             opened.seek(offset)
             while offset < end and (data := _read(opened, most)):
@@ -187,11 +190,13 @@ class Lines:
                     size, skipping = first.end() if first else len(data), first is None
                     offset, data, last = offset + size, data[size:], max(0, last - size)
                 if last and offset < end:
+                    line_bytes = len(held) + (first.end() if first else 0)
                     whole, held = b"".join([held, memoryview(data)[:last]]), bytearray()
                     if found := _first_break(whole, min(len(whole), end - offset - 1)):
                         whole = whole[: found.end()]
                     yield offset, whole
-                    offset, most = offset + len(whole), usual
+                    offset += len(whole)
+                    most = max(usual, min(_FEWEST_LINES * line_bytes, roomy, end - offset))
                 held += data[last:]
                 if len(held) > most:  # A long line is read in ever larger steps.
                     most = min(len(held), _MOST_AT_ONCE, limit)
@@ -209,19 +214,22 @@ def _regular_lines(data: bytes) -> list[str] | None:
         return None
     if "\ufeff" in text:
         return None
+    if "\n" not in text[:_LONG_LINE]:
+        return _long_lines(text)
     if "\r" in text:
         return None if any(each in text for each in _OTHER_BREAKS) else text.splitlines()
-    lines = text.split("\n") if "\n" in text[:_LONG_LINE] else _long_lines(text)
+    lines = text.split("\n")
     return lines if lines[-1] else lines[:-1]
 
 
-def _long_lines(text: str) -> list[str]:
-    """As `split`, which looks at one character at a time."""
+def _long_lines(text: str) -> list[str] | None:
+    """`split` looks at one character at a time, and `find` at many."""
     lines, start = [], 0
     while (end := text.find("\n", start)) >= 0:
-        lines.append(text[start:end])
+        lines.append(text[start : end - text.endswith("\r", start, end)])
         start = end + 1
-    return [*lines, text[start:]]
+    lines += filter(None, [text[start:]])
+    return None if any("\r" in line for line in lines) else lines
 
 
 def _first_break(data: bytes, start: int = 0) -> re.Match[bytes] | None:
