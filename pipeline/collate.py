@@ -13,6 +13,10 @@ from feedline.pipeline import trees
 from feedline.pipeline.chunk import Positions, as_array
 from feedline.pipeline.rows import Rows
 
+Collate = Callable[[list[Any]], Any]
+Later = Callable[[Sequence[Any]], Any]
+"""Gives something that will become the stack of these values, or None if it cannot."""
+
 _PLAIN_NUMBERS = frozenset({int, float, bool})
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
@@ -24,19 +28,28 @@ class Padding:
     value: Any
     length: int | None = None
 
-    def of_field(self, name: Any, index: int) -> "Padding":
-        values = trees.fields_of(self.value)
-        if values is None:
-            return self
-        return Padding(values.get(name, values.get(index, 0)), self.length)
+
+def _paddings(padding: Padding | None, names: Mapping[Any, Any]) -> list[Padding | None]:
+    """One for each field."""
+    values = trees.fields_of(padding.value) if padding else None
+    if padding is None or values is None:
+        return [padding] * len(names)
+    if isinstance(padding.value, Mapping) and (extra := values.keys() - names):
+        raise ValueError(f"padding_value names {list(extra)}, but the fields are {list(names)}.")
+    given = (values.get(name, values.get(index, 0)) for index, name in enumerate(names))
+    return [Padding(value, padding.length) for value in given]
 
 
-def stack(values: Sequence[Any] | Rows, padding: Padding | None = None, path: str = "") -> Any:
+def stack(
+    values: Sequence[Any] | Rows,
+    padding: Padding | None = None,
+    path: str = "",
+    later: Later | None = None,
+) -> Any:
     """One value of the same structure whose leaves have a new first axis."""
     if isinstance(values, Rows):
-        return {
-            n: _stack_column(each, f"[{n!r}]") for n, each in zip(values.names, values.fields())
-        }
+        named = zip(values.names, values.fields())
+        return {name: _stack_column(each, f"[{name!r}]") for name, each in named}
     kinds = set(map(type, values))
     if kinds <= _PLAIN_NUMBERS:
         numbers = np.array(values)
@@ -44,6 +57,8 @@ def stack(values: Sequence[Any] | Rows, padding: Padding | None = None, path: st
         return numbers if exact else np.array(values, object)
     if type(None) in kinds or kinds <= {str, bytes}:
         return list(values)
+    if later and (stand_in := later(values)) is not None:
+        return stand_in
     if kinds == {np.ndarray}:
         return _stack_arrays(values, padding, path)
     first = values[0]
@@ -55,9 +70,11 @@ def stack(values: Sequence[Any] | Rows, padding: Padding | None = None, path: st
             return _stack_arrays([np.asarray(value) for value in values], padding, path)
         if isinstance(leaf, str | bytes) and all(map(_only_text, values)):
             return list(values)
-    fields = trees.fields_of(first)
-    if fields is not None:
-        return _stack_fields(values, fields, padding, path)
+    if (fields := trees.fields_of(first)) is not None:
+        columns = zip(fields, _columns(values, fields, path), _paddings(padding, fields))
+        later = later if type(first) in (dict, tuple) else None  # Others may look at their fields.
+        stacks = [stack(each, own, f"{path}[{name!r}]", later) for name, each, own in columns]
+        return trees.rebuild(first, stacks)
     if _is_number(first) or (hasattr(first, "shape") and not isinstance(first, str | bytes)):
         if any(issubclass(kind, str | bytes) for kind in kinds):
             raise TypeError(f"Cannot batch {_where(path)}: it holds both numbers and text.")
@@ -105,17 +122,11 @@ def _only_text(value: Any) -> bool:
     return isinstance(value, str | bytes)
 
 
-def _stack_fields(
-    values: Sequence[Any], first: Mapping[Any, Any], padding: Padding | None, path: str
-) -> Any:
-    plain = set(map(type, values)) == {dict}
-    rows: Any = values if plain else list(map(trees.fields_of, values))
-    if plain and set(map(len, rows)) == {len(first)} and not padding:
+def _columns(values: Sequence[Any], first: Mapping[Any, Any], path: str) -> list[list[Any]]:
+    if set(map(type, values)) in ({dict}, {tuple}) and set(map(len, values)) == {len(first)}:
         with contextlib.suppress(KeyError):  # Other names, which the check below reports.
-            taken = [list(map(operator.itemgetter(name), rows)) for name in first]
-            return {
-                name: stack(each, None, f"{path}[{name!r}]") for name, each in zip(first, taken)
-            }
+            return [list(map(operator.itemgetter(name), values)) for name in first]
+    rows: Any = list(map(trees.fields_of, values))
     for value, row in zip(values, rows):
         if row is None or row.keys() != first.keys():
             other = f"is a {type(value).__name__}" if row is None else f"has {list(row)}"
@@ -123,15 +134,7 @@ def _stack_fields(
                 f"Cannot batch {_where(path)}: one has the fields {list(first)} "
                 f"and another {other}."
             )
-    if padding and isinstance(padding.value, Mapping) and (extra := padding.value.keys() - first):
-        raise ValueError(f"padding_value names {list(extra)}, but the fields are {list(first)}.")
-    columns = [
-        stack(
-            [row[name] for row in rows], padding and padding.of_field(name, i), f"{path}[{name!r}]"
-        )
-        for i, name in enumerate(first)
-    ]
-    return trees.rebuild(values[0], columns)
+    return [[row[name] for row in rows] for name in first]
 
 
 def _common_shape(arrays: Sequence[Any], padding: Padding | None, path: str) -> tuple[int, ...]:
@@ -242,6 +245,3 @@ class Table:
 def _holds_array(value: Any) -> bool:
     fields = trees.fields_of(value)
     return trees.is_array(value) if fields is None else any(map(_holds_array, fields.values()))
-
-
-Collate = Callable[[list[Any]], Any]

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from feedline.pipeline import keys, pacing
 from feedline.pipeline.chunk import SOURCE_BITS
+from feedline.pipeline.collate import Later
 from feedline.pipeline.op import Json, Node, Op, walk
 from feedline.pipeline.pacing import Pacer
 from feedline.pipeline.state import State
@@ -30,6 +31,8 @@ class Runtime:
     """Told the id of each call of user code, and None after it, while a crash is tracked down."""
     crashing: frozenset[int] = frozenset()
     """The calls that fail without being made."""
+    stacks_later: Later | None = None
+    """For a batch that is only sent, which then copies its rows once instead of twice."""
     check: Callable[[], None] = lambda: None
     """Called between chunks; raises to abandon the run."""
     pacers: dict[Op | None, Pacer] = field(default_factory=dict)

@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ _MIN_COLUMN = 4
 _MAX_COLUMN_DEPTH = 8
 _MAX_FIELDS = 64
 _LONG_BYTES = 2048
+_LARGE_ROW_BYTES = 16 << 10
 _MAX_LENT_BYTES = 64 << 20
 _MAX_LENT_BUFFERS = 256
 _lent: dict[int, int] = {}
@@ -26,8 +27,34 @@ _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 class Call:
     """Unpickles as `function(*arguments)`."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *arguments: Any, nbytes: int = 0) -> None:
         self.reduced = (function, arguments)
+        self.nbytes = nbytes
+
+
+def stack_later(rows: Sequence[Any]) -> Call | None:
+    """Unpickles as the stack of large, like arrays or tensors, which are copied as it is sent."""
+    tensors = is_dense_tensor(rows[0]) and all(map(_converts_to_numpy, rows))
+    arrays = [row.numpy() for row in rows] if tensors else rows
+    first = arrays[0]
+    if set(map(type, arrays)) != {np.ndarray} or first.nbytes < _LARGE_ROW_BYTES or not first.ndim:
+        return None
+    if len({(each.shape, each.dtype) for each in arrays}) > 1 or not is_plain(first.dtype):
+        return None
+    # A window may keep the rows for long, and a view would keep more than it is counted for.
+    if any(_bytes_kept_by(row) != first.nbytes for row in rows):
+        return None
+    shape, nbytes = (len(arrays), *first.shape), first.nbytes * len(arrays)
+    stack = Call(np.ndarray, shape, first.dtype, Outgoing(arrays, nbytes), nbytes=nbytes)
+    return Call(_tensor, stack, nbytes=nbytes) if tensors else stack
+
+
+def _bytes_kept_by(row: Any) -> Any:
+    """None if that is not known."""
+    if type(row) is not np.ndarray:
+        return row.untyped_storage().nbytes()
+    owner = row if row.base is None else row.base
+    return owner.nbytes if type(owner) is np.ndarray and owner.base is None else None
 
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
@@ -137,5 +164,9 @@ def _tuples(*columns: list[Any]) -> list[Any]:
     return list(zip(*columns))
 
 
+def _tensor(array: Any) -> Any:
+    return __import__("torch").from_numpy(array)
+
+
 def _tensors(arrays: list[Any]) -> list[Any]:
-    return list(map(__import__("torch").from_numpy, arrays))
+    return list(map(_tensor, arrays))

@@ -17,6 +17,7 @@ from feedline.pipeline.errors import ServiceError
 from feedline.pipeline.planner import Layout
 from feedline.protos.dispatcher_pb2 import DatasetName
 from feedline.protos.executor_pb2 import Open
+from feedline.transport import columns
 from feedline.transport.limits import MAX_LANES
 from feedline.worker import pipelines
 from feedline.worker.breadcrumb import LOADING, Breadcrumb
@@ -104,7 +105,7 @@ class Library:
             load = functools.partial(self._load, request.job, await self._fetch(request))
             pipeline = self._pipelines[request.digest] = await self._compute.submit(load)
         layout = Layout(request.lanes, request.block_length, request.sharded)
-        runtime = Runtime(managed=True, drawing=pipeline.drawing)
+        runtime = Runtime(managed=True, drawing=pipeline.drawing, stacks_later=columns.stack_later)
         return Held(pipeline, Job(pipeline.op, layout, self._cache, runtime))
 
     def _load(self, job: str, data: bytes) -> Pipeline:

@@ -11,7 +11,7 @@ from feedline.pipeline.checks import MAX_POSITION
 from feedline.pipeline.chunk import Chunk, Positions, as_array, failures_in
 from feedline.pipeline.collate import Collate, Padding, stack
 from feedline.pipeline.context import Context
-from feedline.pipeline.op import Node, Unary, existing
+from feedline.pipeline.op import Node, Op, Unary, existing
 from feedline.pipeline.rows import Rows
 
 
@@ -35,12 +35,21 @@ class Batch(Unary):
         return _Batching(self, context)
 
 
+def _is_last(op: Op, root: Op) -> bool:
+    """Whether nothing in the pipeline looks at what `op` gives."""
+    while root.name in ("prefetch", "repeat", "take", "with_seed"):
+        root = root.inputs[0]
+    return root is op
+
+
 class _Batching(Node):
     def __init__(self, op: Batch, context: Context) -> None:
         self.inputs = (context.open(op.input),)
         self._op = op
         self._caller = Caller(op, context)
-        self._collate = op.fn or functools.partial(stack, padding=op.padding)
+        later = context.run.runtime.stacks_later if _is_last(op, context.run.root) else None
+        own = functools.partial(stack, padding=op.padding, later=None if op.padding else later)
+        self._collate = op.fn or own
 
     def get(self, positions: Positions) -> Chunk:
         n = self._op.n

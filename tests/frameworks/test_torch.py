@@ -217,3 +217,16 @@ def test_mistakes_are_named():
         batches(Lines())
     with pytest.raises(TypeError, match="pipeline already"):
         batches(pipeline)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bfloat16])
+def test_served_batches_of_large_tensors_are_those_of_torch_stack(address, dtype):
+    def image(i):
+        return (torch.arange(3 * 80 * 90).reshape(80, 90, 3) + i).to(dtype).permute(2, 0, 1)
+
+    with fl.Dataset.range(6).map(lambda i: (image(i), i)).batch(4).distribute(address) as loader:
+        served = list(loader)
+    assert [labels.tolist() for _, labels in served] == [[0, 1, 2, 3], [4, 5]]
+    for images, labels in served:
+        assert images.dtype == dtype and images.is_contiguous()
+        assert torch.equal(images, torch.stack([image(i) for i in labels.tolist()]))

@@ -46,6 +46,36 @@ def test_indexed_pipelines_give_the_in_process_output(address, small_address, ca
             assert loader.stats()["carriers"] in ([carrier], [])
 
 
+def large_fields(i):
+    image = (np.arange(3 * 80 * 90).reshape(3, 80, 90) + i).astype(np.float32)
+    return {
+        "pair": (image, i),
+        "transposed": image.copy().T,
+        "cropped": image[:, 5:],
+        "big-endian": image.astype(">i4"),
+        "mixed": image.astype(np.float64 if i % 2 else np.float32),
+        "ragged": np.zeros(9000 + (i == 9)),
+    }
+
+
+@carriers
+@pytest.mark.parametrize("then", [lambda ds: ds, lambda ds: ds.repeat(2), lambda ds: ds.unbatch()])
+def test_batches_of_large_rows_arrive_as_they_stack_in_process(address, job, carrier, then):
+    def described(batch):
+        arrays = [batch.pop("pair")[0], *batch.values()]
+        return [(a.dtype.str, a.shape, a.flags.writeable, hash(a.tobytes())) for a in arrays]
+
+    dataset = then(D.range(14).map(large_fields).batch(4))
+    expected = outcomes(dataset.map(described))
+    assert any("'ragged'" in str(each) for each in expected)
+    options = {"job_name": job, "lanes": 1} if "unbatch" in repr(dataset) else {"job_name": job}
+    for trainer in "ab":  # The second is served from the window.
+        with dataset.distribute(
+            address, trainer_id=trainer, data_transfer_protocol=carrier, **options
+        ) as loader:
+            assert outcomes(loader.map(described)) == expected
+
+
 @given(st.one_of(strategies.regrouping, strategies.anything), st.integers(1, 7))
 @settings(max_examples=40)
 def test_a_streams_order_is_the_same_on_any_number_of_executors(
