@@ -11,8 +11,11 @@ READ_SECONDS = 0.025
 _SECONDS_PER_EXECUTOR = 0.005
 _LONGEST_READ_SECONDS = 0.5
 """A read costs the trainer most of a millisecond, so the more executors, the longer each read."""
-_READ_BYTES, _EASY_READ_BYTES = 20 << 20, 32 << 20
-"""Small reads stay in the processor's cache, and large ones interrupt a busy trainer less."""
+_READ_BYTES = 20 << 20
+_MOST_EASE = 2
+"""Small reads stay in the processor's cache. A trainer that does not wait gets reads up to this
+many times as large, which interrupt it less often."""
+_REPLY_BYTES = 64 << 20
 _MAX_COUNT = 32768
 _MAX_SEGMENT = 4 * _MAX_COUNT
 _SEGMENT_SECONDS = 0.25
@@ -33,7 +36,7 @@ class Flow:
         self._depth = _MIN_DEPTH
         """Reads to have outstanding for each executor."""
         self._largest = 0
-        self._read_bytes: float = _READ_BYTES
+        self._ease = 1.0
         self.cost = 0.0
         self.element_bytes = 0.0
 
@@ -47,8 +50,7 @@ class Flow:
             self._largest = max(self._largest, reply.count)
 
     def handed(self, *, waited: bool) -> None:
-        eased = self._read_bytes * (0.7 if waited else 1.1)
-        self._read_bytes = min(max(eased, _READ_BYTES), _EASY_READ_BYTES)
+        self._ease = min(max(self._ease * (0.7 if waited else 1.1), 1), _MOST_EASE)
 
     def starved(self) -> None:
         """The consumer waited for one slow read while the other executors ran out of work."""
@@ -59,7 +61,7 @@ class Flow:
         return self._options.max_buffer_bytes or automatic
 
     def max_reply_bytes(self, executors: int) -> int:
-        return min(2 * _EASY_READ_BYTES, self.budget(executors) // 2)
+        return min(_REPLY_BYTES, self.budget(executors) // 2)
 
     def pooled_bytes(self, executors: int) -> int:
         """Or else every executor's shared memory would in time grow to the whole budget."""
@@ -85,8 +87,8 @@ class Flow:
         seconds = min(self._read_seconds(executors, steps), longest)
         count = min(
             seconds / max(self.cost, 1e-9),
-            self._read_bytes / self.element_bytes,
-            room / max(reads, 1),
+            self._ease * _READ_BYTES / self.element_bytes,
+            room / max(reads / self._ease if tasks is None else reads, 1),
             _GROWTH * self._largest,
             _MAX_COUNT,
             _MAX_SEGMENT / width,

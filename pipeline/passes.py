@@ -162,9 +162,12 @@ class _Indexed:
 
     def chunk(self) -> Items:
         place, node = self._place, self._node
-        count = max(1, min(node.at_hand(), self._pacer.size))
+        count = max(1, node.at_hand())
         if not place.op.indexed:
             place.mark = node.save()
+        if place.op is place.op.feed:  # They are computed already, so there is nothing to pace.
+            return node.get(range(place.end, place.end + count)).items
+        count = min(count, self._pacer.size)
         self._pacer.begin()
         elements = node.get(range(place.end, place.end + count)).items
         self._pacer.end(count, elements)
