@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import random
 import time
 import uuid
@@ -15,7 +16,7 @@ from feedline.client.membership import Membership
 from feedline.client.options import Options
 from feedline.client.remote import ASK_SECONDS
 from feedline.client.roster import Roster
-from feedline.client.shares import Steps
+from feedline.client.shares import CLAIMED_SECONDS, Steps
 from feedline.client.statistics import Counts
 from feedline.pipeline.planner import plan_of
 from feedline.protos import dispatcher_pb2 as pb
@@ -39,6 +40,7 @@ class Tally:
     """The executors that are meant to be there."""
     false_departures: set[str] = field(default_factory=set)
     dropped_calls: int = 0
+    claims: int = 0
     latencies: list[float] = field(default_factory=list)
 
 
@@ -102,9 +104,24 @@ class Rank(Membership):
         self._history = History()
         self._passes: list[PassRecord] = []
         self._reported = time.monotonic()
+        self._claim_seconds = CLAIMED_SECONDS
         self._next_pass()
         layout = options.layout(bundle.plan_in(dataset.info))
         self.start(layout, self._usage, self._take_refresh, self._take_verdict)
+        if options.mode == "queue":
+            self._claiming = background.spawn(self._keep_claiming())
+
+    async def _keep_claiming(self) -> None:
+        """As often as a loader ever does, which is when its elements are small."""
+        await asyncio.wrap_future(self.first)
+        spans: list[pb.Span] = []
+        for sequence in itertools.count(1):
+            request = pb.ClaimRequest(
+                consumer=self.id, sequence=sequence, count=1000, delivered=spans
+            )
+            spans = list((await self._dispatcher.stub.Claim(request, wait_for_ready=True)).spans)
+            self._tally.claims += 1
+            await asyncio.sleep(self._claim_seconds / 2)
 
     def _next_pass(self) -> None:
         began, steps = time.monotonic(), Steps(0, self._options.index, self._options.count)
@@ -129,6 +146,7 @@ class Rank(Membership):
 
     def _take_verdict(self, verdict: pb.Verdict) -> None:
         self._tally.latencies.append(time.monotonic() - self._reported)
+        self._claim_seconds = max(CLAIMED_SECONDS, verdict.claim_seconds)
 
     async def _follow(self, request: pb.JoinRequest) -> None:
         self._tally.dropped_calls += self.first.done()

@@ -65,7 +65,7 @@ class Remote(Service):
         self.executors, self.stripes = self._router.width(), self._router.stripes()
 
     def _judged(self, verdict: pb.Verdict) -> None:
-        self.outlook = verdict.outlook
+        self.outlook, self.claim_seconds = verdict.outlook, verdict.claim_seconds
 
     def check_ranks(self, *, ask: bool) -> None:
         if ask and self._options.job_name and self._options.count > 1:

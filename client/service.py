@@ -46,6 +46,8 @@ class Service(ABC):
 
     executors: int = 1
     outlook = Outlook()
+    claim_seconds = 0.0
+    """How long a claim must last, for the dispatcher to keep up with a large queue."""
     stripes: Sequence[int] = ()
     """If consumers of an indexed job share a cache: the executor of each position, modulo."""
 

@@ -14,7 +14,7 @@ from feedline.client.service import Service
 from feedline.pipeline.passes import CLOSED
 from feedline.protos.dispatcher_pb2 import ClaimRequest, Span
 
-_CLAIMED_SECONDS = 0.25
+CLAIMED_SECONDS = 0.25
 """A queue's consumer claims what it will use in this time, and leaves the rest to others."""
 
 
@@ -86,11 +86,11 @@ class QueueShare(Share):
         self._dry = self._closed = False
         self._used = self._left_at = 0.0
         self._limit = self._last = 0
-        self._horizon = _CLAIMED_SECONDS
+        self._horizon = CLAIMED_SECONDS
 
     def limit(self, ahead: int, executors: int, lanes: int) -> int:
         # A claim takes a read of every lane, so with many lanes it must last longer.
-        self._horizon = _CLAIMED_SECONDS * max(1, lanes / 16)
+        self._horizon = max(CLAIMED_SECONDS * max(1, lanes / 16), self._service.claim_seconds)
         self._limit = min(ahead, max(2 * executors, int(self._used)))
         return self._limit
 

@@ -17,6 +17,8 @@ GATHER_SECONDS = 0.02
 REPORTS_PER_SECOND = 256
 REFRESHES_PER_SECOND = 500
 """Over all jobs. The largest ones slow down to stay within these."""
+CLAIMS_PER_SECOND = 256
+"""In each queue. Its consumers claim again when half of what they have is used."""
 
 NOTHING = View(Listing({}), [], {})
 """What a consumer knows when it joins."""

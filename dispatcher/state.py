@@ -236,8 +236,12 @@ class State:
             if job.error:
                 self.schedule.touch(job, urgent=True)
         self.schedule.rebalance(job, now)
-        pause = schedule.REPORT_SECONDS * job.slowdown
-        return pb.Verdict(error=job.error, outlook=job.outlook, pause=pause)
+        return pb.Verdict(
+            error=job.error,
+            outlook=job.outlook,
+            pause=schedule.REPORT_SECONDS * job.slowdown,
+            claim_seconds=2 * len(job.consumers) / schedule.CLAIMS_PER_SECOND,
+        )
 
     def claim(self, request: pb.ClaimRequest) -> Spans:
         consumer, job = self._consumer(request.consumer)

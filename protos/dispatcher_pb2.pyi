@@ -461,9 +461,12 @@ class Verdict(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     OUTLOOK_FIELD_NUMBER: builtins.int
     PAUSE_FIELD_NUMBER: builtins.int
+    CLAIM_SECONDS_FIELD_NUMBER: builtins.int
     error: builtins.str
     pause: builtins.float
     """Seconds until the next report, unless a pass begins or ends."""
+    claim_seconds: builtins.float
+    """A queue's consumer should claim enough for at least so long."""
     @property
     def outlook(self) -> feedline.protos.usage_pb2.Outlook: ...
     def __init__(
@@ -472,9 +475,10 @@ class Verdict(google.protobuf.message.Message):
         error: builtins.str = ...,
         outlook: feedline.protos.usage_pb2.Outlook | None = ...,
         pause: builtins.float = ...,
+        claim_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["outlook", b"outlook"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "outlook", b"outlook", "pause", b"pause"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claim_seconds", b"claim_seconds", "error", b"error", "outlook", b"outlook", "pause", b"pause"]) -> None: ...
 
 global___Verdict = Verdict
 

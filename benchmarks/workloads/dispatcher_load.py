@@ -30,6 +30,7 @@ JOBS = {
     "indexed": (False, {"job_name": "large"}),
     "stream": (True, {"job_name": "large", "lanes": 64}),
     "unnamed": (False, {}),
+    "queue": (False, {"job_name": "large"}),
 }
 """Whether it is a stream, and the options. With no job name, each rank has a job to itself."""
 
@@ -75,8 +76,8 @@ async def carry(dispatcher: psutil.Process, address: str, url: str, job: str) ->
         await crowd.register(address, dataset)
         workers.extend(new_worker() for _ in range(WORKERS))
         for index in range(RANKS):
-            given = crowd.Options(consumer_index=index, num_consumers=RANKS, **options)
-            ranks.append(crowd.Rank(address, dataset, given, tally))
+            place = {} if job == "queue" else {"consumer_index": index, "num_consumers": RANKS}
+            ranks.append(crowd.Rank(address, dataset, crowd.Options(**options, **place), tally))
         await all_told()
 
     async def change_epoch() -> None:
@@ -96,8 +97,9 @@ async def carry(dispatcher: psutil.Process, address: str, url: str, job: str) ->
     cpu, seconds = await cost(dispatcher, start())
     figures = {"start s": seconds, "start CPU s": cpu, "start report ms": worst_latency()}
     for figure, phase in (STEADY, partial(asyncio.sleep, PHASE_SECONDS)), (CHURN, churn):
+        claims = tally.claims
         cpu, seconds = await cost(dispatcher, phase())
-        figures[figure] = 100 * cpu / seconds
+        figures |= {figure: 100 * cpu / seconds, "claims/s": (tally.claims - claims) / seconds}
     figures["epoch CPU s"], _ = max([await cost(dispatcher, change_epoch()) for _ in range(EPOCHS)])
     if polling.done() or any(rank.conflict for rank in ranks):
         raise RuntimeError(polling.exception() if polling.done() else "The ranks are at odds.")

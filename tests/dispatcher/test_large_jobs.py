@@ -181,3 +181,11 @@ def test_a_stream_needs_its_owners_and_all_ranks_pick_the_same_stand_in():
     links = dict.fromkeys(owners, FAILING)
     (heir,) = {each.roster.owner(2, links) for each in followers}
     assert heir not in owners and heir in followers[0].roster.wanted(links, None)
+
+
+def test_a_large_queue_is_told_to_claim_seldom():
+    state = cluster(1)
+    for number in range(1000):
+        Follower(state, f"q{number}", mode="queue")
+    lasting = state.report(pb.ConsumerReport(consumer="q0"), now=0).claim_seconds
+    assert 1000 / (lasting / 2) == pytest.approx(schedule.CLAIMS_PER_SECOND)
