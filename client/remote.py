@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from feedline.pipeline.passes import CLOSED
 from feedline.pipeline.planner import Layout
 from feedline.protos import dispatcher_pb2 as pb
 from feedline.protos.executor_pb2 import Open
-from feedline.transport import addresses, background
+from feedline.transport import background
 from feedline.transport.bundle import Packed
 
 T = TypeVar("T")
@@ -113,8 +114,8 @@ class Remote(Service):
         if links:
             failures = "; ".join(f"{link.executor.address} ({link.problem})" for link in links[:4])
             return (
-                f"an executor: this trainer, on {addresses.this_host().partition('/')[0]}, cannot "
-                f"reach {failures}. Check the worker's --host and --advertise-host."
+                f"an executor: this trainer, on {socket.gethostname()}, cannot reach {failures}. "
+                "Check the worker's --host and --advertise-host."
             ), True
         if self._all_executors:
             return (

@@ -47,7 +47,7 @@ def outlook(usages: Sequence[Usage], lanes: int | None, executors: int, others: 
     wanted = _executors_for(needed, lanes)
     if waiting < WAITING:
         wanted = min(wanted, executors)
-        limit, advice = "trainer", f"No trainer waits for data. {_count(wanted)} would do."
+        limit, advice = "trainer", f"No trainer waits for data. {counted(wanted)} would do."
     elif starved < max(WAITING, waiting / 4):
         wanted, limit = min(wanted, executors), "loader"
         advice = (
@@ -56,7 +56,7 @@ def outlook(usages: Sequence[Usage], lanes: int | None, executors: int, others: 
     elif lanes and lanes <= executors and load >= _BUSY * lanes:
         wanted, limit = lanes, "lanes"
         advice = (
-            f"{waits}, and more workers will not help: the job has {_count(lanes, 'lane')} and "
+            f"{waits}, and more workers will not help: the job has {counted(lanes, 'lane')} and "
             f"needs {math.ceil(needed)}. dataset.explain() says why."
         )
     elif load + others < _BUSY * min(executors, lanes or executors):
@@ -69,9 +69,9 @@ def outlook(usages: Sequence[Usage], lanes: int | None, executors: int, others: 
         limit = "executors"
         advice = f"{waits}, while other jobs keep executors busy. It needs {wanted} for itself."
     else:
-        limit, advice = "executors", f"{waits}. {_count(wanted)} would end that"
+        limit, advice = "executors", f"{waits}. {counted(wanted)} would end that"
         if lanes and needed > lanes:
-            advice = f"{waits}. Its {_count(lanes, 'lane')} can use {_count(wanted)}"
+            advice = f"{waits}. Its {counted(lanes, 'lane')} can use {counted(wanted)}"
         shared = ", shared with other jobs" * (others > WAITING * executors)
         advice += f"; it has {executors}{shared}."
     return Outlook(wanted_executors=wanted, limit=limit, advice=advice)
@@ -84,5 +84,5 @@ def _executors_for(load: float, lanes: int | None) -> int:
     return math.ceil(lanes / max(1, math.floor(lanes / load)))
 
 
-def _count(number: int, noun: str = "executor") -> str:
+def counted(number: int, noun: str = "executor") -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -4,6 +4,9 @@ import math
 import statistics
 from typing import Any
 
+from feedline.dispatcher.outlook import counted
+from feedline.transport.addresses import host_name
+
 MAX_JOBS = 100
 MAX_ROWS = 2000
 """Of workers, and of one job's consumers."""
@@ -76,8 +79,8 @@ def _job(job: dict[str, Any], state: str) -> dict[str, Any]:
     places = [(c["epoch"], c["position"]) for c in consumers if c["epoch"] is not None]
     facts = [
         job["mode"],
-        _counted(job["lanes"], "lane") if job["lanes"] else "indexed",
-        _counted(len(consumers), "consumer"),
+        counted(job["lanes"], "lane") if job["lanes"] else "indexed",
+        counted(len(consumers), "consumer"),
         *(["epoch {}, position {:,}".format(*max(places))] if places else []),
         *(
             f"{job[key]:,} {key.replace('_', ' ')}"
@@ -105,21 +108,13 @@ def _consumer(consumer: dict[str, Any], mode: str) -> dict[str, Any]:
     return {
         **{key: consumer[key] for key in kept},
         "name": ", ".join(filter(None, names)) or consumer["id"][:8],
-        "host": _host(consumer["host"]),
+        "host": host_name(consumer["host"]),
     }
 
 
 def _worker(worker: dict[str, Any]) -> dict[str, Any]:
     return {
         **{key: worker[key] for key in ("id", "python", "tags")},
-        "host": _host(worker["host"]),
+        "host": host_name(worker["host"]),
         "executors": len(worker["executors"]),
     }
-
-
-def _host(unique: str) -> str:
-    return unique.partition("/")[0]
-
-
-def _counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"

@@ -15,6 +15,7 @@ from feedline import flags
 from feedline.cores import usable_cores
 from feedline.pipeline.errors import ServiceError
 from feedline.transport import credentials, lifeline
+from feedline.transport.limits import MAX_PROCESSES
 
 _log = logging.getLogger("feedline")
 _LOOPBACK = "127.0.0.1"
@@ -145,7 +146,8 @@ def _parser() -> flags.Parser:
     sub = command(_worker, "run a worker: one executor for each core")
     add = _server_settings(sub, "/healthz and /readyz", "consumer")
     add("--dispatcher", flags.address, required=True, metavar="HOST:PORT", help="required")
-    add("--processes", flags.number(1, 1024), metavar="N", help="executors (default: the cores)")
+    processes = flags.number(1, MAX_PROCESSES)
+    add("--processes", processes, metavar="N", help="executors (default: the cores)")
     add("--advertise-host", flags.host, "", metavar="H", help="for trainers, if it is not --host")
     add("--port-range", flags.port_range, [0, 0], metavar="A-B", help="default: any")
     add("--tag", flags.words, [], action="append", metavar="T", help="repeatable")

@@ -11,8 +11,8 @@ from feedline.cores import usable_cores
 from feedline.pipeline import checks
 from feedline.pipeline.errors import ServiceError
 from feedline.transport import credentials
+from feedline.transport.limits import MAX_PROCESSES
 
-MAX_PROCESSES = 1024
 _START_SECONDS = 60
 
 

@@ -197,6 +197,6 @@ def _release(version: str) -> str:
 
 
 def _named(workers: list[Worker]) -> str:
-    names = [f"{w['id']} ({w['host'].partition('/')[0]})" for w in workers[:_NAMED_WORKERS]]
+    names = [f"{w['id']} ({addresses.host_name(w['host'])})" for w in workers[:_NAMED_WORKERS]]
     more = f" and {len(workers) - len(names)} more" if len(workers) > len(names) else ""
     return f"worker{'s' * (len(workers) > 1)} {', '.join(names)}{more}"

@@ -16,10 +16,10 @@ import ray
 
 from feedline import status
 from feedline.children import Children
-from feedline.cluster import MAX_PROCESSES
 from feedline.pipeline import checks
 from feedline.pipeline.errors import ServiceError
 from feedline.transport import addresses, credentials
+from feedline.transport.limits import MAX_PROCESSES
 from feedline.worker.settings import DRAIN_SECONDS
 
 __all__ = ["WorkerPool"]

@@ -65,6 +65,11 @@ def is_this_machine(address: str) -> bool:
     return False
 
 
+def host_name(host: str) -> str:
+    """What people call a host that `this_host` has named."""
+    return host.partition("/")[0]
+
+
 @functools.cache
 def this_host() -> str:
     """The host's name, made unique where machines of one image share a name."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import socket
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
@@ -29,7 +30,7 @@ class Service:
     def __init__(self, settings: Settings, key: Key, compute: Compute, crumb: Breadcrumb) -> None:
         self._server, port = channels.listen(settings.host, settings.port_range(), key)
         self.address = addresses.join(settings.advertise_host, port)
-        self._name = f"{addresses.this_host().partition('/')[0]} ({self.address})"
+        self._name = f"{socket.gethostname()} ({self.address})"
         self._settings = settings
         self._key = key
         self._compute = compute

@@ -8,7 +8,7 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from feedline.pipeline.checks import MAX_POSITION
@@ -92,6 +92,21 @@ class Run(NamedTuple):
         size = sum(map(len, self.data.splitlines(keepends=True)[:count]))
         rest = self.data[size:], self.lines[count:]
         return Run(self.offset + size, self.number + count, *rest, self.problems)
+
+
+def joined(runs: list[Run]) -> tuple[list[str], dict[int, str]]:
+    """Their lines with the breaks, and their problems."""
+    problems = {number: problem for run in runs for number, problem in run.problems.items()}
+    return list(chain.from_iterable(map(Run.with_breaks, runs))), problems
+
+
+def after(runs: list[Run], count: int) -> list[Run]:
+    """The runs without their first `count` lines."""
+    for index, run in enumerate(runs):
+        if count < len(run.lines):
+            return [run.after(count), *runs[index + 1 :]]
+        count -= len(run.lines)
+    return []
 
 
 class Lines:

@@ -11,6 +11,7 @@ def small_pieces(monkeypatch, dense_marks):
         monkeypatch.setattr(reader, "MIN_PIECE_BYTES", piece)
         monkeypatch.setattr(quotes, "_SCANNED_AT_ONCE", 4 * block + 100)
         monkeypatch.setattr(lines, "_MOST_AT_ONCE", 2 * block + 1)
+        monkeypatch.setattr(lines, "_LONG_LINES_BYTES", 2 * block)
         monkeypatch.setattr(parquet, "_BATCH_ROWS", 3)
         for module in lines, tar, tfrecord:
             monkeypatch.setattr(module, "BLOCK_BYTES", block)

@@ -103,3 +103,12 @@ def test_a_line_past_the_limit_is_not_held(tmp_path, form, suffix):
     assert len(good) == 3 - (form == "csv")
     assert "line 3: the record is over the limit of 100,000 bytes" in message
     assert peak < size * 0.6
+
+
+@pytest.mark.parametrize("ends", [["\n"], ["\r\n"], ["\r"], ["\n", "\r", "\r\n"]])
+@pytest.mark.parametrize("inside", ["", "\x0c\u2028"])
+def test_long_and_short_lines_end_only_at_lf_and_cr(tmp_path, ends, inside):
+    rng = random.Random(0)
+    records = [f"{i}{inside}" + "x" * rng.choice([1, 3000, 40_000]) for i in range(200)]
+    data = "".join(record + rng.choice(ends) for record in records).encode()
+    assert list(read("text", written(tmp_path / "a", data))) == records
