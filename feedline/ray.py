@@ -18,7 +18,7 @@ from feedline import status
 from feedline.children import Children
 from feedline.pipeline import checks
 from feedline.pipeline.errors import ServiceError
-from feedline.transport import addresses, credentials
+from feedline.transport import addresses, credentials, memfd
 from feedline.transport.limits import MAX_PROCESSES
 from feedline.worker.settings import DRAIN_SECONDS
 
@@ -225,7 +225,7 @@ class FeedlineWorker:
     def serve(self, key: bytes, flags: list[str]) -> int:
         """Runs the worker, again whenever it is killed. Returns its exit code."""
         # A file in memory, with no name in any folder: not even SIGKILL leaves the key behind.
-        with open(os.memfd_create("feedline-key"), "wb", buffering=0) as file:
+        with open(memfd.create("feedline-key"), "wb", buffering=0) as file:
             os.fchmod(file.fileno(), 0o600)
             file.write(key)
             os.environ["FEEDLINE_CREDENTIALS"] = f"/proc/{os.getpid()}/fd/{file.fileno()}"

@@ -11,9 +11,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from feedline.transport import memfd
 from feedline.transport.buffers import Bytes
-
-AVAILABLE = hasattr(os, "memfd_create")
 
 ARENA_BYTES = 8 << 30
 """Address space only: a page takes memory once it is written."""
@@ -36,7 +35,7 @@ class Arena:
     """The executor's side. The lowest free slot is used, so the same few pages go round."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("feedline")
+        self.descriptor = memfd.create("feedline")
         try:
             os.ftruncate(self.descriptor, ARENA_BYTES)
             self.memory = mmap.mmap(self.descriptor, ARENA_BYTES)

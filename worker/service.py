@@ -12,7 +12,7 @@ import grpc
 
 from feedline.pipeline.errors import ServiceError
 from feedline.protos.executor_pb2 import LeftoversRequest, Open, Reply, Request
-from feedline.transport import addresses, arena, channels, executor_rpc
+from feedline.transport import addresses, channels, executor_rpc, memfd
 from feedline.transport.carriers import Sender, ShmSender, TcpSender
 from feedline.transport.credentials import Key
 from feedline.transport.doors import Doorway
@@ -112,7 +112,7 @@ class Service:
                 self._doorways[carrier] = Doorway.tcp(
                     self._settings.host, self._settings.port_range()
                 )
-            elif carrier == "shm" and arena.AVAILABLE:
+            elif carrier == "shm" and memfd.AVAILABLE:
                 self._doorways[carrier] = Doorway.local()
         return self._doorways.get(carrier)
 

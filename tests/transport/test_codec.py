@@ -1,6 +1,7 @@
 import collections
 import copy
 import pickle
+import sys
 import tracemalloc
 
 import ml_dtypes
@@ -10,7 +11,7 @@ import pytest
 from feedline.pipeline.chunk import Failure
 from feedline.pipeline.rows import Rows, as_list
 from feedline.transport import codec
-from feedline.transport.arena import ARENA_BYTES, AVAILABLE, Arena
+from feedline.transport.arena import ARENA_BYTES, Arena
 from feedline.transport.exceptions import StandInError
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -124,7 +125,7 @@ def test_an_exception_whose_class_is_not_here_gets_a_stand_in(monkeypatch):
     )
 
 
-@pytest.mark.skipif(not AVAILABLE, reason="no memfd")
+@pytest.mark.skipif(sys.platform != "linux", reason="no memfd")
 def test_an_arena_reuses_its_lowest_pages_and_refuses_what_does_not_fit():
     arena = Arena()
     first, second, third = arena.allocate([5000, 1, 10**6])
