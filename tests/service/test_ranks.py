@@ -71,7 +71,8 @@ def test_ranks_of_a_stream_share_its_work(group, tmp_path):
     )
     elements = in_step_order(group(dataset.concatenate(D.range(0)), 5, last_step="uneven"))
     assert sorted(elements) == [x for n in range(12) for x in range(1000 * n, 1000 * n + 17 * n)]
-    assert len(tally.calls()) <= 2 * len(elements)  # This epoch, and the next one read ahead.
+    # This epoch, the next one read ahead, and a replay of any task that has been moved.
+    assert len(tally.calls()) <= 3 * len(elements)
 
 
 @forms

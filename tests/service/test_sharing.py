@@ -71,14 +71,16 @@ def test_a_queue_has_no_state(address, job):
 
 
 @forms
-def test_trainers_read_the_whole_job_computed_once(address, job, tmp_path, form):
-    tally = Tally(tmp_path)
+@pytest.mark.parametrize(("which", "most"), [("small_address", 900), ("address", 1500)])
+def test_trainers_read_the_whole_job_computed_once(request, job, tmp_path, form, which, most):
+    """Among several executors, a task that is moved off a slow one computes some elements again."""
+    address, tally = request.getfixturevalue(which), Tally(tmp_path)
     dataset = form(D.range(900).shuffle().map(tally))
     loaders = [dataset.distribute(address, job_name=job, trainer_id=name) for name in "abc"]
     found = plain(in_step_order(loaders))
-    assert len(tally.calls()) == 900
+    assert 900 <= len(tally.calls()) <= most
     assert found[0::3] == found[1::3] == found[2::3] == plain(list(dataset.distribute("inline")))
-    assert sum(loader.stats()["hit_rate"] for loader in loaders) >= 1.99
+    assert sum(loader.stats()["hit_rate"] for loader in loaders) >= 2.99 - most / 900
     for loader in loaders:
         loader.close()
 
