@@ -39,12 +39,15 @@ class Parcel:
 class Sender:
     """The gRPC carrier, and the base of the others: raw messages follow the reply."""
 
+    trusted = True
+    """Whether nobody else can read or change the buffers on their way."""
+
     def __init__(self, compression: str) -> None:
         self._compress = compressor(compression)[0] if compression else None
 
     def pack(self, elements: Items, reply: Reply) -> list[Bytes]:
         """Fills in the reply's payload, and returns what `send` has to send after it."""
-        envelope, buffers = codec.encode(elements)
+        envelope, buffers = codec.encode(elements, trusted=self.trusted)
         reply.nbytes = max(reply.nbytes, len(envelope) + sum(each.nbytes for each in buffers))
         if self._compress:
             envelope = self._compress(envelope)
@@ -161,6 +164,8 @@ def _secret_parts(payload: Payload) -> int:
 
 
 class TcpSender(Sender):
+    trusted = False
+
     def __init__(self, compression: str, connection: socket.socket, door: Door) -> None:
         super().__init__(compression)
         self._wire = _Wire(connection)

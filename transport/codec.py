@@ -31,19 +31,23 @@ Decoded: TypeAlias = Items | runs.Runs
 """A slice of it gives `Items`."""
 
 
-def encode(elements: Items) -> tuple[bytes, list[Outgoing]]:
-    """An element that cannot be pickled, or is too large, becomes a failure."""
+def encode(elements: Items, *, trusted: bool = True) -> tuple[bytes, list[Outgoing]]:
+    """An element that cannot be pickled, or is too large, becomes a failure.
+
+    Unless the buffers' way is `trusted`, none of them holds a pickle.
+    """
     try:
-        return _encode(_outermost(elements))
+        return _encode(_outermost(elements, trusted))
     except Exception:
         return _encode(list(map(_sendable, as_list(elements))))
 
 
-def _outermost(elements: Items) -> Any:
+def _outermost(elements: Items, trusted: bool) -> Any:
     if isinstance(elements, Rows):
-        columns = elements.columns
-        return elements.like([c if isinstance(c, np.ndarray) else _outermost(c) for c in columns])
-    if len(elements) > runs.RUN and trees.nbytes(elements[0]) < _MAX_RUN_ELEMENT_BYTES:
+        return elements.like(
+            [c if isinstance(c, np.ndarray) else _outermost(c, trusted) for c in elements.columns]
+        )
+    if trusted and len(elements) > runs.RUN and trees.nbytes(elements[0]) < _MAX_RUN_ELEMENT_BYTES:
         with contextlib.suppress(runs.NotPlainError):
             return Call(runs.Runs, *runs.packed(elements))
     return column(elements)

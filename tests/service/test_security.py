@@ -8,6 +8,7 @@ import socket
 import zipfile
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 import xxhash
@@ -17,7 +18,7 @@ import feedline as fl
 from feedline import Dataset as D
 from feedline.protos import dispatcher_pb2 as pb
 from feedline.protos import executor_pb2 as executor
-from feedline.transport import bundle, credentials
+from feedline.transport import bundle, carriers, credentials
 
 CALLS = [
     "Dispatcher/Status",
@@ -188,3 +189,19 @@ def test_malformed_requests_are_refused_and_other_jobs_go_on(cluster, own_key, t
     assert not list(tmp_path.rglob("escaped.py"))
     assert outcomes(bystander, 50_000) == list(range(1, 50_001))
     assert cluster.executors() == [running]
+
+
+@pytest.mark.parametrize("element", [lambda i: f"private text {i:200}", lambda i: {"id": [i] * 20}])
+def test_no_pickle_crosses_the_plain_socket(small_address, monkeypatch, element):
+    """Nothing authenticates those bytes, so whoever could change a pickle there could run code."""
+    received, receive = [], carriers._Wire.receive
+
+    async def noting(wire, buffers):
+        await receive(wire, buffers)
+        received.extend(bytes(buffer) for buffer in buffers)
+
+    monkeypatch.setattr(carriers._Wire, "receive", noting)
+    dataset = D.range(20_000).map(element).concatenate(D.range(1).map(lambda _: np.zeros(10**5)))
+    with dataset.distribute(small_address, data_transfer_protocol="tcp") as loader:
+        assert len(list(loader)) == 20_001
+    assert set(received) == {bytes(8 * 10**5)}
