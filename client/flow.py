@@ -24,7 +24,7 @@ _MIN_DEPTH, _MAX_DEPTH = 4, 32
 _SEGMENTS_AHEAD = 3
 _BUDGET = 256 << 20
 _BUDGET_PER_EXECUTOR = 64 << 20
-_AHEAD_SHARE = 0.75
+_AHEAD_SHARE = 0.7
 """The rest is for what is being handed out, and for memory on its way back to an executor."""
 _OVERHEAD_BYTES = 64
 
@@ -97,6 +97,7 @@ class Flow:
         segment = math.ceil(count * width)
         if count == 1:  # Only as many lanes as can answer at once.
             segment = max(1, min(segment, int(executors * seconds / max(self.cost, 1e-9))))
+        segment = min(segment, max(1, int(room / _SEGMENTS_AHEAD)))
         ahead = min(max(reads * max(count, block), _MIN_DEPTH, _SEGMENTS_AHEAD * segment), room)
         if limit := self._options.max_outstanding_requests:
             ahead = min(ahead, limit * count)

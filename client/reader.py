@@ -48,7 +48,12 @@ class Reader:
         """How many steps of the next epoch may be read now."""
         if self._exhausted:
             return self._sizes()[1] - self._ahead
-        return self._sizes()[1] // 2 if self.book.winding_down and not self.book.indexed else 0
+        if self.book.indexed or not self.book.winding_down:
+            return 0
+        # The planned segments may reach far beyond the end of the closing lane.
+        known = sum(lane.length or 0 for lane in self.book.lanes)
+        ahead, left = self._sizes()[1], (known - self._position) // self._steps.count
+        return min(ahead // 2, ahead - left)
 
     def top_up(self, most: int | None = None) -> None:
         self._pieces.take_in_arrived()

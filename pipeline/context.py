@@ -132,7 +132,8 @@ class Context(NamedTuple):
         """For the op that is being opened, or else for the reader of the whole pipeline."""
         if self.outer is not None:  # The op that reads an inner dataset sets the pace.
             return Pacer(pacing.MAX_CHUNK)
-        return self.run.runtime.pacers.setdefault(self.opening, Pacer())
+        runtime = self.run.runtime
+        return runtime.pacers.setdefault(self.opening, Pacer(patient=runtime.managed))
 
     def within(self, op: Op, position: int, origin: Sequence[int], inner: Op) -> "Context":
         return Context(self.run, Graph(inner), self.epoch, outer=(self, op, position, origin))

@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 MAX_CHUNK = 4096
 CHUNK_SECONDS = 0.02
+_FEW, _PATIENT_SECONDS = 8, 0.1
+"""A chunk costs up to a millisecond when the caches are cold. So on a worker, where nobody waits
+for just one, it may take longer to reach a few slow elements."""
 CHUNK_BYTES = 4 << 20
 MARK_SECONDS = 0.01
 _GROWTH = 4
@@ -26,8 +29,9 @@ np.empty(30 << 20, np.uint8)
 class Pacer:
     """Finds a chunk size that is quick to compute and small in memory."""
 
-    def __init__(self, size: int = 1) -> None:
+    def __init__(self, size: int = 1, *, patient: bool = False) -> None:
         self.size = size
+        self._patient = patient
         self._began = 0.0
 
     def begin(self) -> None:
@@ -35,7 +39,10 @@ class Pacer:
 
     def end(self, asked: int, elements: Items) -> None:
         """Learns from a read that asked for `asked` and gave `elements`."""
-        fits = asked * CHUNK_SECONDS / max(time.perf_counter() - self._began, 1e-9)
+        rate = asked / max(time.perf_counter() - self._began, 1e-9)
+        fits = rate * CHUNK_SECONDS
+        if self._patient:
+            fits = max(fits, min(rate * _PATIENT_SECONDS, _FEW))
         if elements:
             each = max(rows.nbytes(elements[:1]), rows.nbytes(elements[-1:]))
             fits = min(fits, CHUNK_BYTES / each)

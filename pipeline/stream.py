@@ -136,7 +136,9 @@ class Stream(Node):
         """An op that groups or drops needs more input, and a margin saves it a second read."""
         if self._asked <= self._given:
             return count
-        return (count + math.isqrt(2 * count) - 1) * self._asked // max(1, self._given)
+        variance = count * (1 - self._given / self._asked)
+        margin = max(0, math.ceil(2 * math.sqrt(variance)) - 2)
+        return (count + margin) * self._asked // max(1, self._given)
 
     def _drop(self, position: int) -> None:
         """Forgets what was computed before `position`."""

@@ -17,7 +17,8 @@ from workload import Figures, Row, Target, Workload
 
 READ_AHEAD = 256 << 20  # The default of max_buffer_bytes.
 CACHE = 256 << 20  # The default of --cache-bytes.
-IN_TRANSIT = 64 << 20  # Room for the reply in hand and for gRPC's buffers.
+IN_TRANSIT = 64 << 20  # Room for the reply in hand.
+GRPC_BUFFERS = 64 << 20
 GB = 1000 * int(MB)
 PAUSES = 4
 
@@ -41,7 +42,7 @@ def read(count: int, size: int, stream: bool = False, **options: Any) -> Figures
                     time.sleep(0.5)  # The trainer falls behind, so every buffer fills.
             rise = {process: peak_rss(process.pid) - idle for process, idle in before.items()}
     # One element may always be read ahead, beside the one in use. An executor is making a third.
-    ahead = max(READ_AHEAD, size) + size + IN_TRANSIT
+    ahead = max(READ_AHEAD, size) + size + IN_TRANSIT + GRPC_BUFFERS * (options == GRPC)
     return {
         "trainer MB": rise.pop(trainer) / MB,
         "trainer budget": ahead / MB,
@@ -68,6 +69,8 @@ ROWS = [
         ]
         for times in (1, 10)
     ),
+    Row("feedline", partial(read, 1000, 10 * int(MB), stream=True), "stream of 10 MB elements"),
+    Row("feedline", partial(read, 400, 10 * int(MB), True, **GRPC), "the same, grpc"),
     Row("feedline", partial(read, 8, GB), "1 GB elements"),
     Row("feedline", partial(read, 8, GB, **GRPC), "1 GB elements, grpc"),
 ]
